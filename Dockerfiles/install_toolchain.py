@@ -4,10 +4,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from llmkern.build import display, toolchain
-from llmkern.build.project import Project, read_matrix
+from llmkern.project.project import Project, read_matrix
 from llmkern.runtime.sources import MATRIX_FILE
-from llmkern.targets import CudaVersion
+from llmkern.runtime.targets import CudaVersion
+from llmkern.toolchain import display, toolchain
 
 folder, cuda = Path(sys.argv[1]), CudaVersion.parse(sys.argv[2])
 with display.exiting_on_error():

@@ -14,8 +14,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmkern.build import toolchain
-from llmkern.build.project import Project
+from llmkern.project.project import Project
+from llmkern.toolchain import toolchain
 
 
 @dataclass

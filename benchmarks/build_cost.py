@@ -21,9 +21,11 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from llmkern.build import cmake, plan, toolchain
-from llmkern.build.project import Project
-from llmkern.build.request import Request
+from llmkern.build import cmake
+from llmkern.project import plan
+from llmkern.project.project import Project
+from llmkern.project.request import Request
+from llmkern.toolchain import toolchain
 
 PROJECT = Project.at(Path(__file__).parents[1])
 ATTENTION = "fa2", "paged_attention", "rotary"

@@ -17,8 +17,8 @@ import transformers
 
 from llmkern.bench import platform
 from llmkern.bench.clocks import HostClock
-from llmkern.build.display import exiting_on_error
 from llmkern.engines.transformers import register
+from llmkern.toolchain.display import exiting_on_error
 
 IMPLEMENTATIONS = "sdpa", "llmkern"
 GEMMA_3_12B = {

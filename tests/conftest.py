@@ -1,6 +1,21 @@
 import os
 
+import pytest
+
+from support import copy_sample
+
 # The simulator's matrices are small: BLAS threads would only spin on cores that other tests need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 pytest_plugins = ["llmkern.sim.pytest_plugin"]
+
+
+@pytest.fixture(autouse=True)
+def _no_architectures_from_the_shell(monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A copy of the sample project, in a path that needs quoting."""
+    return copy_sample(tmp_path / "my kernels (v2)")

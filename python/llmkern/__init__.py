@@ -10,8 +10,6 @@ TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
 if TYPE_CHECKING:
     from llmkern import sim as sim
     from llmkern._C import supports as supports
-    from llmkern._C.shim import Shim as Shim
-    from llmkern.errors import LlmkernError as LlmkernError
     from llmkern.ops.attention.block_masks import (
         local_strided_block_mask as local_strided_block_mask,
     )
@@ -24,13 +22,15 @@ if TYPE_CHECKING:
     from llmkern.ops.merge_states import merge_attn_states as merge_attn_states
     from llmkern.ops.quantize import quantize as quantize
     from llmkern.ops.quantize import quantize_asymmetric as quantize_asymmetric
-    from llmkern.ops.registry import register_op as register_op
     from llmkern.ops.rotary import apply_rotary_emb as apply_rotary_emb
     from llmkern.ops.scaled_mm import scaled_mm as scaled_mm
+    from llmkern.runtime.errors import LlmkernError as LlmkernError
+    from llmkern.runtime.registry import register_op as register_op
+    from llmkern.runtime.shim import Shim as Shim
 
 _EXPORTS = {
-    "LlmkernError": "errors",
-    "Shim": "_C.shim",
+    "LlmkernError": "runtime.errors",
+    "Shim": "runtime.shim",
     "apply_rotary_emb": "ops.rotary",
     "explain_attention": "ops.attention.explain",
     "flash_attn_func": "ops.attention.flash",
@@ -41,7 +41,7 @@ _EXPORTS = {
     "paged_attention": "ops.attention.cached",
     "quantize": "ops.quantize",
     "quantize_asymmetric": "ops.quantize",
-    "register_op": "ops.registry",
+    "register_op": "runtime.registry",
     "scaled_mm": "ops.scaled_mm",
     "supports": "_C",
     "write_kv_cache": "ops.kv_cache",

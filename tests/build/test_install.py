@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from llmkern.build import toolchain
-from llmkern.build.project import Project
+from llmkern.project.project import Project
+from llmkern.toolchain import toolchain
 from support import REPOSITORY, run, snapshot
 
 pytestmark = pytest.mark.full

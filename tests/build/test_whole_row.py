@@ -42,6 +42,7 @@ def test_a_whole_row_is_small_passes_audit_and_loads_beside_another_project(
 
 
 def test_the_toolkit_names_none_of_the_kernels():
-    toolkit = (f"python/llmkern/{name}" for name in ("build", "audit", "runtime", "sim"))
+    layers = ("build", "project", "toolchain", "audit", "runtime", "sim")
+    toolkit = (f"python/llmkern/{name}" for name in layers)
     names = "fa2|fa3|attn|attention|rotary|quantize|scaled_mm"
     run("git", "grep", "-iE", names, "--", *toolkit, cwd=REPOSITORY, status=1)

@@ -4,8 +4,8 @@ import pytest
 
 import llmkern
 from llmkern._C import kernels
-from llmkern.build.project import Project
 from llmkern.ops.self_test import CHECKS
+from llmkern.project.project import Project
 from support import REPOSITORY
 
 FAMILIES = Project.at(REPOSITORY).matrix.kernels

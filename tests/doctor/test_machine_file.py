@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llmkern.build.request import Request
 from llmkern.doctor import machine_file, subject
 from llmkern.doctor.diagnosis import judge
 from llmkern.errors import MalformedError
+from llmkern.project.request import Request
 from llmkern.runtime.machine import Machine
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import llmkern
-from llmkern.build.request import Request
 from llmkern.doctor.consultation import consult
 from llmkern.errors import KernelUnavailableError, RequestError
+from llmkern.project.request import Request
 from support import SAMPLE, run_llmkern
 
 H100 = {"name": "NVIDIA H100", "capability": "9.0"}

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from llmkern.build.request import Request
 from llmkern.doctor.consultation import consult
 from llmkern.engines.vllm import RELEASE, launch, model, options, preflight
 from llmkern.errors import RequestError
+from llmkern.project.request import Request
 from support import REPOSITORY, run, run_llmkern
 
 RTX_5090 = REPOSITORY / "tests/doctor/machines/rtx5090.json"

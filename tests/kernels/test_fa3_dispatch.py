@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import llmkern
-from llmkern.build import plan
-from llmkern.build.project import Project
 from llmkern.errors import KernelUnavailableError
+from llmkern.project import plan
+from llmkern.project.project import Project
 from support.attention import Case, Data
 
 PREFILL = Case((100,), (100,), heads=4)

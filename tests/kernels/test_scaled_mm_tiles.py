@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import llmkern
-from llmkern.build import plan, toolchain
-from llmkern.build.project import Project
 from llmkern.build.simulator import MESSAGES_FILE, build_for_simulator
+from llmkern.project import plan
+from llmkern.project.project import Project
+from llmkern.runtime.targets import Target
 from llmkern.sim import cudart
-from llmkern.targets import Target
+from llmkern.toolchain import toolchain
 from support import run
 from support.quantization import FP8, INT8, check_product, product
 

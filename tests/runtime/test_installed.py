@@ -11,7 +11,7 @@ from llmkern.errors import InstallError, KernelUnavailableError, LlmkernError, T
 from llmkern.runtime.installed import Installed
 from llmkern.runtime.loader import Loader
 from llmkern.runtime.machine import Driver, Gpu, Machine
-from llmkern.targets import CudaVersion
+from llmkern.runtime.targets import CudaVersion
 from support import copy_sample, edit
 
 A100 = Machine(Driver(CudaVersion(12, 4)), (Gpu("NVIDIA A100", 80),), glibc="2.34")

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmkern.build import plan
-from llmkern.build.matrix import Kernel
-from llmkern.build.project import read_matrix
-from llmkern.build.request import Request
 from llmkern.errors import KernelUnavailableError
+from llmkern.project import plan
+from llmkern.project.matrix import Kernel
+from llmkern.project.project import read_matrix
+from llmkern.project.request import Request
 from llmkern.runtime.machine import Driver, Gpu, Machine
 from llmkern.runtime.resolution import Package, resolve
 from llmkern.runtime.selection import choose
-from llmkern.targets import DRIVER_FLOORS, SMS, CudaVersion
+from llmkern.runtime.targets import DRIVER_FLOORS, SMS, CudaVersion
 from support import REPOSITORY
 
 # llmkern's rows, with a kernel of each kind of requirement.

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from llmkern.build.order import Order
-from llmkern.build.project import Project
 from llmkern.build.wheel import build_wheel
+from llmkern.project.project import Project
 from support import REPOSITORY
 from support.docker import engine, registry  # noqa: F401
 from support.machines import driver, sample_wheel  # noqa: F401
@@ -26,4 +26,3 @@ def llmkern_on_path(tmp_path_factory, monkeypatch):
     command.chmod(0o755)
     folders = command.parent, Path(sys.executable).parent
     monkeypatch.setenv("PATH", os.pathsep.join(map(str, folders)), prepend=os.pathsep)
-    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from llmkern.build import cache
-from llmkern.build.wheelfile import WheelFile
+from llmkern.ship.wheelfile import WheelFile
+from llmkern.toolchain import cache
 from support import REPOSITORY, build_sample, copy_sample, edit, run
 from support.docker import make_manylinux
 

@@ -6,13 +6,13 @@ import zipfile
 
 import pytest
 
-from llmkern.build import docker
-from llmkern.build.image import Image
-from llmkern.build.image_job import Job
-from llmkern.build.image_sources import Sources
-from llmkern.build.project import Project
-from llmkern.build.request import Request
 from llmkern.errors import RequestError
+from llmkern.project.project import Project
+from llmkern.project.request import Request
+from llmkern.ship import docker
+from llmkern.ship.image import Image
+from llmkern.ship.image_job import Job
+from llmkern.ship.image_sources import Sources
 from support import REPOSITORY, SAMPLE, copy_sample, edit, run_llmkern
 from support.wheels import tiny_wheel
 

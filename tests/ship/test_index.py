@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from llmkern.build.index import update, wheels_to_add
 from llmkern.errors import MalformedError, RequestError
+from llmkern.ship.index import update, wheels_to_add
 from support import run, run_llmkern
 from support.wheels import MANYLINUX, tiny_wheel
 

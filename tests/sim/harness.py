@@ -6,10 +6,10 @@ from pathlib import Path
 from llmkern import Shim, sim
 from llmkern.audit import fatbin
 from llmkern.audit.library import gpu_code
-from llmkern.build import plan
-from llmkern.build.project import Project
-from llmkern.build.request import Request
 from llmkern.build.simulator import build_for_simulator
+from llmkern.project import plan
+from llmkern.project.project import Project
+from llmkern.project.request import Request
 from llmkern.sim import cudart
 
 PROJECT = Path(__file__).with_name("project")

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from llmkern.build import toolchain
-from llmkern.build.project import Project
-from llmkern.targets import CudaVersion
+from llmkern.project.project import Project
+from llmkern.runtime.targets import CudaVersion
+from llmkern.toolchain import toolchain
 from sim.harness import PROJECT
 from support import REPOSITORY, layered_python, run, snapshot
 

@@ -5,11 +5,12 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmkern.build import plan, toolchain
-from llmkern.build.project import Project
 from llmkern.build.simulator import MESSAGES_FILE, build_for_simulator
+from llmkern.project import plan
+from llmkern.project.project import Project
+from llmkern.runtime.targets import CudaVersion, Target
 from llmkern.sim import cudart
-from llmkern.targets import CudaVersion, Target
+from llmkern.toolchain import toolchain
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(.*?);", re.MULTILINE)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import llmkern
-from llmkern.build import toolchain
-from llmkern.build.project import Project
-from llmkern.targets import CudaVersion
+from llmkern.project.project import Project
+from llmkern.runtime.targets import CudaVersion
+from llmkern.toolchain import toolchain
 from support import SAMPLE, build_sample, run
 
 A100, T4 = "80 NVIDIA A100-SXM4-80GB", "75 Tesla T4"

@@ -1,6 +1,6 @@
 """llmkern's compiled kernels. A wheel puts its variants and their manifests in this folder."""
 
-from llmkern._C.shim import Shim
+from llmkern.runtime.shim import Shim
 
 kernels = Shim(
     "llmkern",

@@ -19,7 +19,7 @@ from isal import isal_zlib
 
 from llmkern.audit import elf
 from llmkern.audit.findings import printable
-from llmkern.errors import MalformedError, RequestError
+from llmkern.runtime.errors import MalformedError, RequestError
 from llmkern.runtime.installed import distribution_of
 
 MAX_MEMBERS = 200_000

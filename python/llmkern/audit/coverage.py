@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llmkern.audit.elf import Elf
 from llmkern.audit.fatbin import Entry
-from llmkern.targets import Target
+from llmkern.runtime.targets import Target
 
 _KERNEL_MARK = 0x10  # In a cubin symbol's st_other.
 

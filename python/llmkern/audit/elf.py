@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from llmkern.errors import MalformedError
+from llmkern.runtime.errors import MalformedError
 
 _MAGIC = b"\x7fELF"
 _OBJECT_FILE, _FOR_CUDA, _FOR_AMD_GPUS = 1, 190, 224

@@ -11,8 +11,8 @@ from typing import Literal, Protocol
 
 import cramjam
 
-from llmkern.errors import MalformedError
-from llmkern.targets import Target
+from llmkern.runtime.errors import MalformedError
+from llmkern.runtime.targets import Target
 
 MAX_PAYLOAD_BYTES = 1 << 30
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from llmkern.audit import fatbin
 from llmkern.audit.coverage import Unit
 from llmkern.audit.elf import Elf, glibc_needed, parsing
-from llmkern.targets import Target
+from llmkern.runtime.targets import Target
 
 _FATBIN_SECTION = ".nv_fatbin"
 _OPS_SECTION = "llmkern_ops"

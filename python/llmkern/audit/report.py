@@ -12,8 +12,8 @@ from llmkern.audit.findings import Finding, are_fine, gravest_first, printable
 from llmkern.audit.imports import dangling_imports
 from llmkern.audit.library import LibraryReport, inspect_library
 from llmkern.audit.variants import is_variant, variant_findings
-from llmkern.errors import MalformedError, RequestError
-from llmkern.targets import SMS
+from llmkern.runtime.errors import MalformedError, RequestError
+from llmkern.runtime.targets import SMS
 
 _OLDEST_SM = 20  # Less is a major version, such as 12.
 # The GPUs that a report always covers: those of Volta and Turing, and all that llmkern knows.

@@ -6,8 +6,8 @@ from pathlib import Path
 from llmkern.audit.contents import Contents
 from llmkern.audit.findings import Finding
 from llmkern.audit.library import LibraryReport
-from llmkern.errors import MalformedError
 from llmkern.runtime import installed, manifest, sources
+from llmkern.runtime.errors import MalformedError
 from llmkern.runtime.manifest import Manifest
 
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from llmkern.bench.report import Json
-from llmkern.errors import RequestError
+from llmkern.runtime.errors import RequestError
 
 
 def check_writable(*paths: Path | None) -> None:

@@ -8,7 +8,7 @@ from llmkern.bench import shapes
 from llmkern.bench.attention.ours import PORTABLE
 from llmkern.bench.attention.peers import TORCH_FA2
 from llmkern.bench.case import OURS, Case, Contender
-from llmkern.errors import RequestError
+from llmkern.runtime.errors import RequestError
 
 FLOOR = 0.9  # Of the fastest peer's speed, for every shape.
 LEAST_TRAFFIC = 64_000_000  # Under this many bytes, a share of bandwidth does not count.

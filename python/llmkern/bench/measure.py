@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llmkern.bench.case import Call, Case, Contender
 from llmkern.bench.clocks import HostClock
-from llmkern.errors import KernelUnavailableError
+from llmkern.runtime.errors import KernelUnavailableError
 
 Status = Literal["ok", "wrong", "refused", "missing", "failed", "not run"]
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from llmkern.bench.case import Case, Contender
 from llmkern.bench.ceilings import CEILINGS
 from llmkern.bench.groups import Group
-from llmkern.errors import RequestError
+from llmkern.runtime.errors import RequestError
 
 
 @dataclass(frozen=True)

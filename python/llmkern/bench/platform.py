@@ -10,8 +10,8 @@ import torch
 import llmkern
 from llmkern.bench.clocks import GpuClock, HostClock
 from llmkern.bench.groups import FAMILIES
-from llmkern.errors import KernelUnavailableError, TorchError
 from llmkern.runtime import machine, torch_builds
+from llmkern.runtime.errors import KernelUnavailableError, TorchError
 
 _PACKAGES = "llmkern", "triton", "flash-attn", "flash-attn-3", "flashinfer-python"
 

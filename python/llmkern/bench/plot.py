@@ -6,7 +6,7 @@ from typing import Any
 
 from llmkern.bench.groups import FLOOR, GROUPS
 from llmkern.bench.report import Json
-from llmkern.errors import RequestError
+from llmkern.runtime.errors import RequestError
 
 _FORMATS = ".png", ".svg", ".pdf"
 

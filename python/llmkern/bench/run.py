@@ -11,7 +11,7 @@ from llmkern.bench.measure import Outcome
 from llmkern.bench.plan import Plan, Visit
 from llmkern.bench.platform import Platform
 from llmkern.bench.worker import Patience, Worker, WorkerLostError
-from llmkern.errors import LlmkernError
+from llmkern.runtime.errors import LlmkernError
 
 _STRIKES = 2  # A contender that fails so often in a row on one kind of work gets no more of it.
 _OUT_OF_TIME = Outcome("not run", "The time ran out before it.")

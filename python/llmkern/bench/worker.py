@@ -17,7 +17,7 @@ from llmkern.bench import platform
 from llmkern.bench.case import Case, Contender
 from llmkern.bench.clocks import HostClock
 from llmkern.bench.measure import Outcome, describe, measure
-from llmkern.errors import LlmkernError
+from llmkern.runtime.errors import LlmkernError
 
 
 @dataclass(frozen=True)

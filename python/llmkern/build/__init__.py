@@ -1,1 +1,1 @@
-"""From a matrix file to a wheel: planning, toolchains, CMake and the PEP 517 backend."""
+"""Building wheels: the PEP 517 backend, the builders, and packing."""

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from scikit_build_core.build import build_sdist as build_sdist
 
-from llmkern.build import display, wheel
+from llmkern.build import wheel
 from llmkern.build.order import Order
 from llmkern.build.packer import Settings, packer
-from llmkern.build.project import Project
-from llmkern.build.provision import RATTLER
-from llmkern.build.request import Request
-from llmkern.errors import RequestError
+from llmkern.project.project import Project
+from llmkern.project.request import Request
+from llmkern.runtime.errors import RequestError
+from llmkern.toolchain import display
+from llmkern.toolchain.provision import RATTLER
 
 _OURS = "cuda", "arch", "toolchain", "cutlass", "jobs"
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from llmkern.build import display, wheel
+from llmkern.build import wheel
 from llmkern.build.order import Order
-from llmkern.build.process import open_log
-from llmkern.errors import LlmkernError, RequestError
+from llmkern.runtime.errors import LlmkernError, RequestError
+from llmkern.toolchain import display
+from llmkern.toolchain.process import open_log
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmkern.build import cache, display, jobs, workspace
+from llmkern.build import workspace
 from llmkern.build.inspection import read_manifest
-from llmkern.build.process import Log, ToolFailure, open_log
-from llmkern.build.project import Project
-from llmkern.build.toolchain import Toolchain
-from llmkern.errors import BuildError
+from llmkern.project.project import Project
 from llmkern.runtime import sources
+from llmkern.runtime.errors import BuildError
 from llmkern.runtime.manifest import Manifest, Variant
+from llmkern.toolchain import cache, display, jobs
+from llmkern.toolchain.process import Log, ToolFailure, open_log
+from llmkern.toolchain.toolchain import Toolchain
 
 MODULE_FOLDER = Path(__file__).with_name("cmake")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from llmkern.audit.library import inspect_library
 from llmkern.build import tensor_cores
-from llmkern.build.matrix import Matrix
-from llmkern.errors import BuildError
+from llmkern.project.matrix import Matrix
+from llmkern.runtime.errors import BuildError
 from llmkern.runtime.manifest import Binary, Manifest, Variant
 
 

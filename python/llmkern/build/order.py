@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmkern.build import display, jobs, listing, locks, plan, system, toolchain
-from llmkern.build.plan import Row
-from llmkern.build.project import Project
-from llmkern.build.request import Request
-from llmkern.build.toolchain import Toolchain
-from llmkern.errors import RequestError
+from llmkern.project import listing, plan
+from llmkern.project.plan import Row
+from llmkern.project.project import Project
+from llmkern.project.request import Request
+from llmkern.runtime.errors import RequestError
 from llmkern.runtime.machine import probe
+from llmkern.toolchain import display, jobs, locks, system, toolchain
+from llmkern.toolchain.toolchain import Toolchain
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from pathlib import Path
 from packaging.version import Version
 from pyproject_hooks import BuildBackendHookCaller
 
-from llmkern.build import plan
-from llmkern.build.process import Log, open_log
-from llmkern.build.project import Project
-from llmkern.build.version import labelled
-from llmkern.errors import BuildError
+from llmkern.project import plan
+from llmkern.project.project import Project
+from llmkern.project.version import labelled
 from llmkern.runtime import manifest, sources
+from llmkern.runtime.errors import BuildError
+from llmkern.toolchain.process import Log, open_log
 
 Settings = Mapping[str, str | list[str]]
 

@@ -4,10 +4,11 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from llmkern.build import cache, cmake, display, jobs, locks, toolchain, workspace
-from llmkern.build.project import Project
+from llmkern.build import cmake, workspace
+from llmkern.project.project import Project
 from llmkern.runtime import sources
 from llmkern.runtime.manifest import Variant
+from llmkern.toolchain import cache, display, jobs, locks, toolchain
 
 MESSAGES_FILE = "messages.txt"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from llmkern.audit import fatbin
 from llmkern.audit.library import gpu_code
-from llmkern.build.matrix import Matrix
-from llmkern.errors import BuildError
+from llmkern.project.matrix import Matrix
+from llmkern.runtime.errors import BuildError
 from llmkern.runtime.manifest import Variant
 
 _FUNCTION = re.compile(r"\.(entry|func)\s+([\w$]*)")

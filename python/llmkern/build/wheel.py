@@ -5,11 +5,13 @@ import tempfile
 from pathlib import Path
 
 from llmkern.audit.report import audit
-from llmkern.build import cmake, display, version
+from llmkern.build import cmake
 from llmkern.build.order import Order
 from llmkern.build.packer import Settings, packer
-from llmkern.errors import BuildError, RequestError
+from llmkern.project import version
+from llmkern.runtime.errors import BuildError, RequestError
 from llmkern.runtime.manifest import Manifest
+from llmkern.toolchain import display
 
 
 def label(order: Order) -> str:

@@ -8,11 +8,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from llmkern.build.matrix import Kernel
-from llmkern.build.project import Project
-from llmkern.build.toolchain import Toolchain
+from llmkern.project.matrix import Kernel
+from llmkern.project.project import Project
 from llmkern.runtime.manifest import Variant
 from llmkern.runtime.sources import KERNEL_FOLDER
+from llmkern.toolchain.toolchain import Toolchain
 
 
 def lay_out(

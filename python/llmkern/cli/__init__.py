@@ -58,7 +58,7 @@ def main() -> None:
     try:
         app(prog_name="llmkern")
     except Exception:
-        from llmkern.build.display import exiting_on_error
+        from llmkern.toolchain.display import exiting_on_error
 
         with exiting_on_error():
             raise

@@ -23,8 +23,8 @@ def audit(
       llmkern audit vllm --arch sm120
     """
     from llmkern.audit import report
-    from llmkern.build.request import Request
     from llmkern.cli import reports
+    from llmkern.project.request import Request
 
     targets = Request.parse(arch=arch or (), any_gpu=True).targets
     result = report.audit(path, [target.sm for target in targets])

@@ -7,8 +7,8 @@ from llmkern.bench.case import OURS
 from llmkern.bench.plan import Plan, Visit
 from llmkern.bench.report import Json
 from llmkern.bench.run import Run
-from llmkern.build.display import say
 from llmkern.cli.reports import line, table
+from llmkern.toolchain.display import say
 
 _ALIKE = 40  # Reasons that share so many first characters differ only in their figures.
 

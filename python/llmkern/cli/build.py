@@ -39,10 +39,11 @@ def build(
     """
     from rich.filesize import decimal
 
-    from llmkern.build import batch, display
+    from llmkern.build import batch
     from llmkern.build.order import Order
-    from llmkern.build.project import Project
-    from llmkern.build.request import Request
+    from llmkern.project.project import Project
+    from llmkern.project.request import Request
+    from llmkern.toolchain import display
 
     order = Order.place(
         Project.here(),

@@ -23,7 +23,7 @@ def cache(
     """
     from rich.filesize import decimal
 
-    from llmkern.build import cache
+    from llmkern.toolchain import cache
 
     entries = cache.prune(days) if prune else cache.entries()
     total = sum(entry.size for entry in entries)

@@ -40,9 +40,9 @@ def doctor(
       llmkern doctor --save gpu-box.json
       llmkern doctor --machine gpu-box.json --cuda 12.9
     """
-    from llmkern.build.request import Request
     from llmkern.cli import reports
     from llmkern.doctor.consultation import consult
+    from llmkern.project.request import Request
 
     diagnosis = consult(
         saved=machine,

@@ -69,11 +69,11 @@ def image(
     """
     from rich.filesize import decimal
 
-    from llmkern.build.image import Image
-    from llmkern.build.image_job import Job
-    from llmkern.build.image_sources import Sources
-    from llmkern.build.project import Project
-    from llmkern.build.request import Request
+    from llmkern.project.project import Project
+    from llmkern.project.request import Request
+    from llmkern.ship.image import Image
+    from llmkern.ship.image_job import Job
+    from llmkern.ship.image_sources import Sources
 
     request, sources = Request.parse(cuda or (), arch or ()), Sources(torch, vllm, torch_index)
     job = Job.of(

@@ -33,8 +33,8 @@ def index(
     """
     from dataclasses import asdict
 
-    from llmkern.build import display
-    from llmkern.build.index import install_command, update, wheels_to_add
+    from llmkern.ship.index import install_command, update, wheels_to_add
+    from llmkern.toolchain import display
 
     entries = update(folder, wheels_to_add(folder, wheels or ()), hosted_at)
     if as_json:

@@ -20,7 +20,7 @@ def init(
     Example:
       llmkern init my-kernels
     """
-    from llmkern.build import scaffold
+    from llmkern.project import scaffold
 
     for path in scaffold.create(name, llmkern_url):
         print(f"Wrote {path}")

@@ -10,9 +10,10 @@ def lock(cuda: Cuda = None) -> None:
     Example:
       llmkern lock --cuda 12.9
     """
-    from llmkern.build import locks, plan
-    from llmkern.build.project import Project
-    from llmkern.build.request import Request
+    from llmkern.project import plan
+    from llmkern.project.project import Project
+    from llmkern.project.request import Request
+    from llmkern.toolchain import locks
 
     project = Project.here()
     toolkits = [

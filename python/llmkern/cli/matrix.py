@@ -29,9 +29,10 @@ def matrix(
     Example:
       llmkern matrix --cuda 12.2 --arch sm80,sm90
     """
-    from llmkern.build import display, listing, plan
-    from llmkern.build.project import Project
-    from llmkern.build.request import Request
+    from llmkern.project import listing, plan
+    from llmkern.project.project import Project
+    from llmkern.project.request import Request
+    from llmkern.toolchain import display
 
     request = Request.parse(cuda or (), arch or ())
     if request.cudas:

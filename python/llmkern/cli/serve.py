@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Exit, Option
 
 from llmkern.cli.options import Arch, Cuda, Json
-from llmkern.errors import RequestError
+from llmkern.runtime.errors import RequestError
 
 if TYPE_CHECKING:
     from llmkern.engines.vllm.preflight import Preflight
@@ -59,10 +59,10 @@ def serve(
             fix="Add --check.",
         )
 
-    from llmkern.build.request import Request
     from llmkern.doctor.consultation import consult
     from llmkern.engines.vllm import install, launch, options, preflight
     from llmkern.engines.vllm.model import load
+    from llmkern.project.request import Request
 
     asked = options.read(context.args)
     command = launch.command(model, context.args, asked)

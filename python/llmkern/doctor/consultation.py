@@ -4,11 +4,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from llmkern.build.request import Request
 from llmkern.doctor import machine_file, subject
 from llmkern.doctor.diagnosis import Diagnosis
 from llmkern.doctor.examination import Examination, diagnose, examine, try_install
-from llmkern.errors import RequestError
+from llmkern.project.request import Request
+from llmkern.runtime.errors import RequestError
 
 
 def consult(

@@ -7,9 +7,9 @@ from llmkern.audit.findings import Finding, are_fine, gravest_first
 from llmkern.doctor import machine_file
 from llmkern.doctor.subject import Subject
 from llmkern.doctor.torch_findings import torch_findings
-from llmkern.errors import KernelUnavailableError
 from llmkern.runtime.advice import Build, best_build, build_command
 from llmkern.runtime.driver_faults import require_gpu
+from llmkern.runtime.errors import KernelUnavailableError
 from llmkern.runtime.installed import require_glibc
 from llmkern.runtime.machine import Gpu, Machine
 from llmkern.runtime.manifest import Variant

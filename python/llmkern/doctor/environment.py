@@ -10,7 +10,7 @@ from llmkern.audit.findings import Finding, Severity
 from llmkern.runtime import child, libcuda
 from llmkern.runtime.installed import distribution_of, has_variants, hidden_copy, shadowing
 from llmkern.runtime.machine import Machine, Torch
-from llmkern.targets import CudaVersion
+from llmkern.runtime.targets import CudaVersion
 
 WORKER = str(Path(__file__).with_name("worker.py"))
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from llmkern.audit.findings import printable
-from llmkern.errors import MalformedError, RequestError
+from llmkern.runtime.errors import MalformedError, RequestError
 from llmkern.runtime.machine import UNKNOWN_CUDA, Driver, Gpu, Machine, Torch
 from llmkern.runtime.manifest import MAX_JSON_BYTES
-from llmkern.targets import CudaVersion, Target
+from llmkern.runtime.targets import CudaVersion, Target
 
 SCHEMA = 1
 MAX_GPUS = 256

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from llmkern.audit.checks import glibc_promised
 from llmkern.audit.contents import unpacked
-from llmkern.build import plan
 from llmkern.build.packer import OLDEST_MANYLINUX
-from llmkern.build.project import Project
-from llmkern.build.request import Request
-from llmkern.errors import InstallError, RequestError
+from llmkern.project import plan
+from llmkern.project.project import Project
+from llmkern.project.request import Request
 from llmkern.runtime import manifest, sources
+from llmkern.runtime.errors import InstallError, RequestError
 from llmkern.runtime.installed import FOLDER, Installed
 from llmkern.runtime.machine import Machine
 from llmkern.runtime.manifest import Variant

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from llmkern.audit.coverage import Coverage, Unit
 from llmkern.audit.findings import Finding
-from llmkern.errors import RequestError, TorchError
+from llmkern.runtime.errors import RequestError, TorchError
 from llmkern.runtime.machine import Machine, Torch
 from llmkern.runtime.selection import driver_for
+from llmkern.runtime.targets import OLDEST_SM, Target
 from llmkern.runtime.torch_builds import install_advice, require
-from llmkern.targets import OLDEST_SM, Target
 
 
 def torch_findings(package: str, machine: Machine) -> Iterator[Finding]:

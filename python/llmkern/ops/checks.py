@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llmkern._C import kernels
-from llmkern.errors import ArgumentError
+from llmkern.runtime.errors import ArgumentError
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)

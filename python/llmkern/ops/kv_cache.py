@@ -6,8 +6,8 @@ from torch import Tensor
 from llmkern._C import kernels
 from llmkern.ops import checks, kv_layout
 from llmkern.ops.kv_layout import FP8, PACKED, PAGED
-from llmkern.ops.registry import register_op
 from llmkern.ops.rotary import turn
+from llmkern.runtime.registry import register_op
 
 _NO_APPEND = None, None, None, None, None, None, None, 0, False, False
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llmkern.errors import ArgumentError
 from llmkern.ops import checks, limits
+from llmkern.runtime.errors import ArgumentError
 
 FP8 = torch.float8_e4m3fn
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks
-from llmkern.ops.registry import register_op
+from llmkern.runtime.registry import register_op
 
 
 def merge_attn_states(

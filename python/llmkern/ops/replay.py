@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from llmkern._C import kernels
-from llmkern._C.shim import Recording, recording
-from llmkern.ops.registry import is_intercepted
 from llmkern.runtime import packet, simulation
+from llmkern.runtime.registry import is_intercepted
+from llmkern.runtime.shim import Recording, recording
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

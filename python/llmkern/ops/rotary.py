@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from llmkern._C import kernels
-from llmkern.errors import ArgumentError
 from llmkern.ops import checks
-from llmkern.ops.registry import register_op
+from llmkern.runtime.errors import ArgumentError
+from llmkern.runtime.registry import register_op
 
 _DTYPES = (*checks.HALF_DTYPES, torch.float32)
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from llmkern.errors import ArgumentError
 from llmkern.ops import checks
+from llmkern.runtime.errors import ArgumentError
 
 MAX_EXTENT = 1 << 30  # The kernels count rows and columns in 32 bits, tile overhang included.
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from llmkern._C import kernels
-from llmkern.errors import ArgumentError, LaunchError
 from llmkern.ops import checks, rows, scaled_mm_cpu
 from llmkern.ops.quantize import QUANTIZED_DTYPES
-from llmkern.ops.registry import register_op
+from llmkern.runtime.errors import ArgumentError, LaunchError
+from llmkern.runtime.registry import register_op
 
 _ALIGNMENT = 16  # Of K and of every row's address, for cp.async and TMA.
 _INT8_DEPTH = 1 << 17  # This many products of -128 and -128 overflow the tensor cores' int32.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmkern.runtime.machine import Driver, Gpu
-from llmkern.runtime.manifest import Variant
-from llmkern.runtime.selection import choose
-from llmkern.targets import CudaVersion
+from .machine import Driver, Gpu
+from .manifest import Variant
+from .selection import choose
+from .targets import CudaVersion
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from pathlib import PurePath
 
-from llmkern.errors import DriverError
-from llmkern.runtime import libcuda
-from llmkern.runtime.machine import NO_ANSWER, UNKNOWN_CUDA, Driver, Machine, version_in
+from . import libcuda
+from .errors import DriverError
+from .machine import NO_ANSWER, UNKNOWN_CUDA, Driver, Machine, version_in
 
 # Results of cuInit.
 _STUB_LIBRARY = 34

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmkern.errors import InstallError, MalformedError
-from llmkern.runtime import manifest, sources
-from llmkern.runtime.advice import Build, build_command
-from llmkern.runtime.library import Library
-from llmkern.runtime.machine import Machine
-from llmkern.runtime.manifest import Manifest, Variant, numbers
-from llmkern.runtime.resolution import Package, forcing_variable
+from . import manifest, sources
+from .advice import Build, build_command
+from .errors import InstallError, MalformedError
+from .library import Library
+from .machine import Machine
+from .manifest import Manifest, Variant, numbers
+from .resolution import Package, forcing_variable
 
 FOLDER = "_C"
 LIBRARIES = "cu[0-9]*-sm[0-9]*.so"

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from itertools import count, takewhile
 from pathlib import Path
 
-from llmkern.errors import ArgumentError, InstallError, LaunchError
-from llmkern.runtime.packet import Tensor
+from .errors import ArgumentError, InstallError, LaunchError
+from .packet import Tensor
 
 _BAD_ARGUMENT = -1
 _HEADER = struct.Struct("3q").pack

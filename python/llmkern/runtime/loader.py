@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
-from llmkern.errors import KernelUnavailableError
-from llmkern.runtime.driver_faults import require_gpu
-from llmkern.runtime.installed import Installed
-from llmkern.runtime.library import Library
-from llmkern.runtime.machine import Machine, probe
-from llmkern.runtime.manifest import Variant
-from llmkern.runtime.resolution import Package, resolve
+from .driver_faults import require_gpu
+from .errors import KernelUnavailableError
+from .installed import Installed
+from .library import Library
+from .machine import Machine, probe
+from .manifest import Variant
+from .resolution import Package, resolve
 
 T = TypeVar("T")
 

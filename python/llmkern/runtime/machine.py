@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from llmkern.runtime import libcuda
-from llmkern.targets import CudaVersion
+from . import libcuda
+from .targets import CudaVersion
 
 # Without persistence mode, a host with eight GPUs takes many seconds to initialise.
 _DRIVER_TIMEOUT = 60
@@ -92,7 +92,7 @@ def _probe_provisionally(library: str, _settings: frozenset[tuple[str, str]]) ->
 
 
 def probe_in_child(timeout: float, library: str = libcuda.NAME) -> Machine:
-    from llmkern.runtime import child  # A first kernel call never needs subprocess.
+    from . import child  # A first kernel call never needs subprocess.
 
     reply = child.ask(libcuda.__file__, library, timeout=timeout, options=("-I", "-S"))
     if reply.answers:

@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llmkern.errors import MalformedError, RequestError
-from llmkern.targets import CudaVersion, Target
+from .errors import MalformedError, RequestError
+from .targets import CudaVersion, Target
 
 SCHEMA = 1
 SUFFIX = ".manifest.json"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Protocol
 
-from llmkern.errors import ArgumentError
+from .errors import ArgumentError
 
 
 class Tensor(Protocol):

@@ -6,13 +6,13 @@ The loader raises these errors and doctor lists them, so the two cannot disagree
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llmkern.errors import DriverError, KernelUnavailableError
-from llmkern.runtime.advice import best_build, build_command
-from llmkern.runtime.driver_faults import require_gpu
-from llmkern.runtime.machine import Driver, Gpu, Machine
-from llmkern.runtime.manifest import Variant
-from llmkern.runtime.selection import Choice, choose, driver_for
-from llmkern.targets import OLDEST_CUDA, OLDEST_SM
+from .advice import best_build, build_command
+from .driver_faults import require_gpu
+from .errors import DriverError, KernelUnavailableError
+from .machine import Driver, Gpu, Machine
+from .manifest import Variant
+from .selection import Choice, choose, driver_for
+from .targets import OLDEST_CUDA, OLDEST_SM
 
 
 @dataclass(frozen=True)

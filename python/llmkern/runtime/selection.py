@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llmkern.runtime.machine import Driver, Gpu
-from llmkern.runtime.manifest import Variant
-from llmkern.targets import DRIVER_FLOORS, CudaVersion
+from .machine import Driver, Gpu
+from .manifest import Variant
+from .targets import DRIVER_FLOORS, CudaVersion
 
 
 @dataclass(frozen=True)

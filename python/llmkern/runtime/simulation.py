@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from llmkern.runtime.loader import Loader
-from llmkern.runtime.packet import Tensor
+from .loader import Loader
+from .packet import Tensor
 
 
 class Simulation(Protocol):

@@ -1,10 +1,10 @@
 """Which torch an op needs, and which of its builds suits a machine."""
 
-from llmkern.errors import TorchError
-from llmkern.runtime.machine import Machine
-from llmkern.runtime.manifest import numbers
-from llmkern.runtime.selection import driver_for
-from llmkern.targets import SMS, CudaVersion
+from .errors import TorchError
+from .machine import Machine
+from .manifest import numbers
+from .selection import driver_for
+from .targets import SMS, CudaVersion
 
 OLDEST_TORCH = "2.6"
 # The CUDA versions that torch is published for, each with the first torch that was.

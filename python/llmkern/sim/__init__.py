@@ -5,7 +5,7 @@ with llmkern.sim.device("sm90") as gpu:
 print(gpu.launches[0].opcodes)
 """
 
-from llmkern.errors import SimulationError
+from llmkern.runtime.errors import SimulationError
 from llmkern.sim.counters import Launch, Traffic
 from llmkern.sim.direct import launch_ptx
 from llmkern.sim.gpu import Gpu

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from llmkern.audit import fatbin
-from llmkern.errors import LaunchError, SimulationError
+from llmkern.runtime.errors import LaunchError, SimulationError
 from llmkern.runtime.library import Library
+from llmkern.runtime.targets import CudaVersion
 from llmkern.sim import gpu as limits
 from llmkern.sim import tensor_map
 from llmkern.sim.engine.geometry import Shape
 from llmkern.sim.engine.memory import Regions
 from llmkern.sim.gpu import Gpu
 from llmkern.sim.ptx.module import SHARED_START, Kernel, parse
-from llmkern.targets import CudaVersion
 
 SOURCE = Path(__file__).with_suffix(".c")
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from llmkern.errors import ArgumentError, LaunchError
+from llmkern.runtime.errors import ArgumentError, LaunchError
 from llmkern.sim.counters import Launch, span
 from llmkern.sim.engine.geometry import Dim3, Shape
 from llmkern.sim.gpu import Gpu

@@ -1,6 +1,6 @@
 """What goes wrong inside a kernel, before the scheduler adds where it happened."""
 
-from llmkern.errors import SimulationError
+from llmkern.runtime.errors import SimulationError
 
 _FIXES = {
     "out-of-bounds": "Check the index and its guard.",

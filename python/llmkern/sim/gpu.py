@@ -9,7 +9,8 @@ from random import Random
 
 import numpy as np
 
-from llmkern.errors import LaunchError, RequestError, SimulationError
+from llmkern.runtime.errors import LaunchError, RequestError, SimulationError
+from llmkern.runtime.targets import SMS, Target
 from llmkern.sim.counters import Backlog, Launch, span
 from llmkern.sim.engine.geometry import Shape
 from llmkern.sim.engine.lanes import WARP
@@ -22,7 +23,6 @@ from llmkern.sim.instructions import decode
 from llmkern.sim.ptx import operands
 from llmkern.sim.ptx.module import SHARED_START, Kernel
 from llmkern.sim.ptx.names import Variable
-from llmkern.targets import SMS, Target
 
 DEFAULT_SHARED_BYTES = 48 * 1024  # What a kernel may use without opting in.
 MAX_BLOCK_THREADS = 1024

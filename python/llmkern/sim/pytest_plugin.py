@@ -23,7 +23,7 @@ import pytest
 import torch
 
 from llmkern import sim
-from llmkern.targets import Target
+from llmkern.runtime.targets import Target
 
 DEFAULT_PLACES = "cpu", "sm80", "gpu"
 _SIMULATOR_OPTIONS = "cuda", "multiprocessors", "seed", "project"

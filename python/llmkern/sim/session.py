@@ -11,18 +11,18 @@ from pathlib import Path
 
 import torch
 
-from llmkern.build import plan
-from llmkern.build.project import Project
 from llmkern.build.simulator import build_for_simulator
+from llmkern.project import plan
+from llmkern.project.project import Project
 from llmkern.runtime import machine, simulation
 from llmkern.runtime.library import Library
 from llmkern.runtime.loader import Loader
 from llmkern.runtime.manifest import Variant
 from llmkern.runtime.packet import Tensor
+from llmkern.runtime.targets import CudaVersion, Target
 from llmkern.sim import cudart
 from llmkern.sim.counters import span
 from llmkern.sim.gpu import Gpu
-from llmkern.targets import CudaVersion, Target
 
 _ONE_CALL_AT_A_TIME = threading.RLock()
 _BUILT: dict[tuple[Path, str, str], Path] = {}

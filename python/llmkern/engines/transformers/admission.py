@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from llmkern.engines.transformers.attention import NAME
-from llmkern.errors import EngineError
+from llmkern.runtime.errors import EngineError
 
 _admit = PreTrainedModel.get_correct_attn_implementation
 

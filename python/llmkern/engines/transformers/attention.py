@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 import llmkern
 from llmkern.engines.transformers.layout import Layout, Packed, Padded, fit
-from llmkern.errors import EngineError
+from llmkern.runtime.errors import EngineError
 
 NAME = "llmkern"
 

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import ContinuousBatchingManager
 
 from llmkern.engines.transformers.attention import NAME
-from llmkern.errors import EngineError
+from llmkern.runtime.errors import EngineError
 
 # transformers uses block tables only if the name says flash and 2.
 _KERNEL = "llmkern/flash-attn2"

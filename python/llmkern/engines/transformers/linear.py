@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import llmkern
 from llmkern import quantize, quantize_asymmetric, scaled_mm
-from llmkern.errors import EngineError
+from llmkern.runtime.errors import EngineError
 
 _KERNELS = {torch.float8_e4m3fn: "scaled_mm_fp8", torch.int8: "scaled_mm_int8"}
 

@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
-from llmkern.errors import EngineError
+from llmkern.runtime.errors import EngineError
 
 
 @dataclass(frozen=True)

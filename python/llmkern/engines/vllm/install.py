@@ -8,10 +8,10 @@ from pathlib import Path
 from llmkern.audit.findings import Finding
 from llmkern.audit.library import inspect_library
 from llmkern.engines.vllm import RELEASE, fits
-from llmkern.errors import EngineError
+from llmkern.runtime.errors import EngineError
 from llmkern.runtime.machine import Machine
 from llmkern.runtime.selection import driver_for
-from llmkern.targets import CudaVersion
+from llmkern.runtime.targets import CudaVersion
 
 _CUDA_ON_PYPI = 13
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from llmkern.engines.vllm import BACKEND, SWITCH, install
 from llmkern.engines.vllm.options import Options
-from llmkern.errors import RequestError
+from llmkern.runtime.errors import RequestError
 
 _LOOPBACK = "127.0.0.1"
 # vLLM's processes talk to each other without authentication. Left alone, it finds its own address

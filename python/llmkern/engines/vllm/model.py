@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationErro
 from llmkern.engines.vllm import RELEASE
 from llmkern.engines.vllm.options import Options
 from llmkern.engines.vllm.quantization import Quantization, Scheme
-from llmkern.errors import EngineError, MalformedError, RequestError
+from llmkern.runtime.errors import EngineError, MalformedError, RequestError
 
 MAX_CONFIG_BYTES = 16 << 20
 # A config may leave out whatever equals its class's default, and Gemma-3-12B's does. In these

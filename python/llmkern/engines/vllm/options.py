@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from llmkern.errors import MalformedError, RequestError
+from llmkern.runtime.errors import MalformedError, RequestError
 
 # With any of these, vLLM's processes talk to other machines.
 _CLUSTER_OPTIONS = (

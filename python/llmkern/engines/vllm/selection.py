@@ -16,7 +16,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from llmkern.engines.vllm import BACKEND, logger
 from llmkern.engines.vllm.attention import LlmkernAttention, LlmkernBackend
 from llmkern.engines.vllm.linear import LlmkernFp8Linear, LlmkernInt8Linear
-from llmkern.errors import EngineError
+from llmkern.runtime.errors import EngineError
 
 # By vLLM's names for quantisation schemes.
 _LINEAR_KERNELS: dict[str, Any] = {"fp8_w8a8": LlmkernFp8Linear, "int8_w8a8": LlmkernInt8Linear}

@@ -7,11 +7,11 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from llmkern.errors import ArgumentError
 from llmkern.ops import checks, kv_layout, limits
 from llmkern.ops.attention.backends import KERNELS
 from llmkern.ops.attention.problem import Problem
 from llmkern.ops.replay import fresh
+from llmkern.runtime.errors import ArgumentError
 
 Window = Sequence[int | None] | None
 _INTEGER = int, Integral, torch.SymInt

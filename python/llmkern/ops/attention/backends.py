@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cache
 
-from llmkern.errors import KernelUnavailableError
 from llmkern.ops.attention.problem import Problem
+from llmkern.runtime.errors import KernelUnavailableError
 from llmkern.runtime.loader import Support
 
 # For each backend, its kernel family and its op.

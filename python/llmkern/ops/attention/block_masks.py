@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from llmkern.errors import ArgumentError
+from llmkern.runtime.errors import ArgumentError
 
 
 def local_strided_block_mask(

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmkern.errors import ArgumentError
 from llmkern.ops import checks, kv_cache, kv_layout
 from llmkern.ops.attention.arguments import Window, check_operands, make_problem
 from llmkern.ops.attention.flash import run
@@ -13,6 +12,7 @@ from llmkern.ops.attention.op import attention
 from llmkern.ops.kv_layout import BATCHED, PAGED
 from llmkern.ops.replay import fresh, replayed
 from llmkern.ops.rotary import check_tables
+from llmkern.runtime.errors import ArgumentError
 
 
 @replayed

@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmkern._C import kernels
-from llmkern.errors import ArgumentError
 from llmkern.ops.attention import backends, op
 from llmkern.ops.attention.problem import Problem
+from llmkern.runtime.errors import ArgumentError
 
 
 def explain_attention(

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmkern.errors import ArgumentError
 from llmkern.ops import checks, kv_layout
 from llmkern.ops.attention.arguments import Window, check_operands, make_problem, refuse_dropout
 from llmkern.ops.attention.op import attention
 from llmkern.ops.attention.problem import Problem
 from llmkern.ops.kv_layout import BATCHED, PACKED, PAGED
 from llmkern.ops.replay import replayed
+from llmkern.runtime.errors import ArgumentError
 
 
 @replayed

@@ -8,7 +8,7 @@ from torch import Tensor
 from llmkern._C import kernels
 from llmkern.ops.attention import backends, torch_path
 from llmkern.ops.attention.problem import Problem
-from llmkern.ops.registry import register_op
+from llmkern.runtime.registry import register_op
 
 
 @register_op(mutates=("out", "lse"), parameters=Problem)

@@ -10,7 +10,7 @@ from random import Random
 
 import numpy as np
 
-from llmkern.errors import SimulationError
+from llmkern.runtime.errors import SimulationError
 from llmkern.sim.engine.lanes import WARP, Lanes
 from llmkern.sim.engine.steps import Blocking, Decoded
 from llmkern.sim.engine.wave import Wave

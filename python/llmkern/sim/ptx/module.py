@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from llmkern.errors import SimulationError
+from llmkern.runtime.errors import SimulationError
 from llmkern.sim.ptx.body import Body, Function
 from llmkern.sim.ptx.flow import arrange
 from llmkern.sim.ptx.names import Scope, Variable, lay_out

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from math import prod
 
-from llmkern.errors import SimulationError
+from llmkern.runtime.errors import SimulationError
 
 _VARIABLE = re.compile(
     r"(?P<linkage>(?:\.(?:extern|visible|weak|common)\s+)*)"

@@ -1,0 +1,194 @@
+"""The matrix file's contents: CUDA versions, their targets, and the kernel families."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from difflib import get_close_matches
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+
+from llmkern.runtime.errors import RequestError
+from llmkern.runtime.sources import KERNEL_FOLDER
+from llmkern.runtime.targets import OLDEST_CUDA, SMS, CudaVersion, Target, newest_gcc
+
+MAX_UNITS_PER_SOURCE = 1000
+
+T = TypeVar("T")
+
+
+def _parsed(parse: Callable[[str], object]) -> PlainValidator:
+    """Validate with `parse`, so that a value reads the same with or without quotes."""
+
+    def validate(value: object) -> object:
+        try:
+            return parse(str(value))
+        except RequestError as error:
+            raise ValueError(f"{error.message} {error.fix}") from None
+
+    return PlainValidator(validate)
+
+
+def known_target(text: str) -> Target:
+    target = Target.parse(text)
+    if target.sm not in SMS:
+        problem = "is too old for these kernels" if target.sm < min(SMS) else "is not a known GPU"
+        raise RequestError(
+            f"sm{target.sm} {problem}.", fix=f"Choose from {', '.join(f'sm{n}' for n in SMS)}."
+        )
+    return target
+
+
+def _source_path(text: str) -> str:
+    path = PurePosixPath(text.replace("\\", "/"))
+    if path.parts[:1] != (KERNEL_FOLDER,) or ".." in path.parts:
+        raise ValueError(f"{text!r} is not inside {KERNEL_FOLDER}/, where kernel sources belong.")
+    if '"' in text or not text.isprintable():
+        raise ValueError(f"{text!r} cannot be named in an #include. Rename the file.")
+    return str(path)
+
+
+def _refuse_repeats(what: str, values: Iterable[Hashable]) -> None:
+    for value, times in Counter(values).items():
+        if times > 1:
+            raise ValueError(f"{what} {value} appears {times} times. Keep one.")
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+Cuda = Annotated[CudaVersion, _parsed(CudaVersion.parse)]
+KnownTarget = Annotated[Target, _parsed(known_target)]
+SmNumber = Annotated[int, _parsed(lambda text: known_target(text).sm)]
+Many = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=55)]
+Line = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]+$")]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        keys = [key.lower().replace("-", "_") for key in table]
+        _refuse_repeats("The key", keys)
+        for typed, key in zip(table, keys, strict=True):
+            if key not in cls.model_fields:
+                close = get_close_matches(key, cls.model_fields, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else ""
+                known = f"The keys here are {', '.join(cls.model_fields)}."
+                raise ValueError(f"Unknown key {typed!r}. {hint or known}")
+        return dict(zip(keys, table.values(), strict=True))
+
+
+class Toolkit(_Table):
+    """One row of the matrix."""
+
+    version: Cuda
+    gcc: int
+    targets: Annotated[Many[KnownTarget], Field(min_length=1)]
+    torch: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*(\+\w+)?$")] | None = None
+
+    @model_validator(mode="after")
+    def _can_be_built(self) -> Toolkit:
+        if self.version < OLDEST_CUDA:
+            raise ValueError(f"CUDA {self.version} is too old. Use {OLDEST_CUDA} or newer.")
+        if self.gcc > (limit := newest_gcc(self.version)):
+            raise ValueError(f"CUDA {self.version} accepts gcc up to {limit}, not {self.gcc}.")
+        _refuse_repeats("The SM", (target.sm for target in self.targets))
+        for target in self.targets:
+            if not target.known_to(self.version):
+                raise ValueError(f"{unknown_to(target, self.version)} Remove it from this row.")
+        return self
+
+
+def unknown_to(target: Target, cuda: CudaVersion) -> str:
+    if cuda < target.first_cuda:
+        return (
+            f"CUDA {cuda} cannot compile for {target}: the first that can is {target.first_cuda}."
+        )
+    last = SMS[target.sm].last_cuda
+    return f"CUDA {cuda} cannot compile for {target}: the last that can is {last}."
+
+
+class Source(_Table):
+    file: Annotated[str, AfterValidator(_source_path)]
+    each: dict[Identifier, Annotated[Many[Line], Field(min_length=1)]] = {}
+    sms: Annotated[Many[SmNumber], Field(min_length=1)] | None = None
+    except_sms: Many[SmNumber] = []
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Source:
+        if (units := math.prod(map(len, self.each.values()))) > MAX_UNITS_PER_SOURCE:
+            raise ValueError(f"'each' gives {units} units. The limit is {MAX_UNITS_PER_SOURCE}.")
+        return self
+
+    def applies_to(self, sm: int) -> bool:
+        return (self.sms is None or sm in self.sms) and sm not in self.except_sms
+
+
+SourceOrPath = Annotated[
+    Source, BeforeValidator(lambda v: {"file": v} if isinstance(v, str) else v)
+]
+
+
+class Kernel(_Table):
+    """A family of kernels, which a variant holds whole or not at all."""
+
+    sources: Annotated[Many[SourceOrPath], Field(min_length=1)]
+    sms: Annotated[Many[SmNumber], Field(min_length=1)] | None = None
+    min_sm: SmNumber = min(SMS)
+    min_cuda: dict[SmNumber, Cuda] = {}
+    libraries: Many[Annotated[Literal["cutlass"], BeforeValidator(_lower)]] = []
+    flags: Many[Line] = []
+    tensor_cores: Many[Identifier] = []
+    memory_gb: Annotated[float, Field(gt=0)] = 1.0
+
+    @field_validator("min_cuda", mode="before")
+    @classmethod
+    def _for_every_sm(cls, value: object) -> object:
+        return value if isinstance(value, dict) else dict.fromkeys(SMS, value)
+
+
+class Matrix(_Table):
+    package: Identifier
+    cuda: Annotated[Many[Toolkit], Field(min_length=1)]
+    kernels: dict[Annotated[Identifier, BeforeValidator(_lower)], Kernel] = {}
+    cutlass: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")] | None = None
+
+    @field_validator("kernels", mode="before")
+    @classmethod
+    def _names_differ(cls, kernels: object) -> object:
+        if isinstance(kernels, dict):
+            _refuse_repeats("The kernel", map(_lower, kernels))
+        return kernels
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Matrix:
+        _refuse_repeats("CUDA", (toolkit.version for toolkit in self.cuda))
+        for name, kernel in self.kernels.items():
+            if kernel.libraries and not self.cutlass:
+                raise ValueError(f'{name} uses CUTLASS. Give its version, like cutlass = "4.3.5".')
+        return self
+
+    @property
+    def toolkits(self) -> dict[CudaVersion, Toolkit]:
+        """The rows by version, oldest first."""
+        return {row.version: row for row in sorted(self.cuda, key=lambda row: row.version)}

@@ -1,0 +1,1 @@
+"""Getting wheels to their users: package indexes and container images."""

@@ -1,0 +1,77 @@
+"""Making an image: with an engine, or as far as a context for another builder."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmkern.build.order import Order
+from llmkern.runtime.errors import RequestError
+from llmkern.ship import docker, image_context
+from llmkern.ship.image import Image
+from llmkern.toolchain import display
+
+
+@dataclass(frozen=True)
+class Job:
+    image: Image
+    name: str
+    pushes: Sequence[str]
+    options: Sequence[str]  # For `docker build`.
+
+    @classmethod
+    def of(
+        cls,
+        image: Image,
+        *,
+        name: str | None,
+        pushes: Sequence[str],
+        base: str | None,
+        network: str | None,
+        labels: Sequence[str],
+    ) -> Job:
+        name = docker.with_tag(name or image.repository, image.tag)
+        options = [f"--tag={name}", *(f"--label={label}" for label in labels)]
+        if base:
+            options.append(f"--build-arg=BASE={base}")
+        if network:
+            options.append(f"--network={network}")
+        return cls(image, name, [docker.with_tag(to, image.tag) for to in pushes], options)
+
+    def announce(self) -> None:
+        image = self.image
+        if isinstance(image.kernels, Order):
+            image.kernels.announce()
+        display.say(f"Image {self.name}")
+        for reference in self.pushes:
+            display.say(f"To be pushed to {reference}")
+        if image.target == "serve" and image.cuda.major < 13 and not image.sources.vllm:
+            display.say(
+                "PyPI's vLLM is built with CUDA 13, so this image will need a CUDA 13 driver. "
+                "For a CUDA 12 driver, give a CUDA 12 build with --vllm and --torch-index."
+            )
+
+    def build(self) -> int:
+        """Build and push the image, and return its size in bytes."""
+        docker.require_engine()
+        with tempfile.TemporaryDirectory(prefix="llmkern-") as context:
+            options = image_context.lay_out(self.image, Path(context))
+            docker.build(Path(context), [*options, *self.options])
+        for reference in self.pushes:
+            docker.push(self.name, reference)
+        return docker.size(self.name)
+
+    def write_context(self, folder: Path) -> str:
+        """Leave the context in `folder`, and return the command that builds it."""
+        if self.pushes:
+            raise RequestError("--context builds no image to push.", fix="Give one of the two.")
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise RequestError(f"{folder} is in use.", fix="Give a new or empty folder.")
+        with tempfile.TemporaryDirectory(prefix="llmkern-") as context:
+            options = image_context.lay_out(self.image, Path(context))
+            shutil.copytree(context, folder, dirs_exist_ok=True)
+        return shlex.join(["docker", "build", *options, *self.options, str(folder.absolute())])

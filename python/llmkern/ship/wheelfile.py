@@ -1,0 +1,65 @@
+"""What a finished wheel says about itself."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.metadata import RawMetadata, parse_email
+from packaging.requirements import Requirement
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from llmkern.runtime.errors import MalformedError, RequestError
+from llmkern.runtime.targets import CudaVersion
+
+_MAX_METADATA_BYTES = 10 << 20
+LABEL = re.compile(r"cu\d{3}(\.(cu\d{3}|sm\d+))*(?=\.|$)")
+
+
+@dataclass(frozen=True)
+class WheelFile:
+    path: Path
+    name: str
+    version: Version
+    label: str  # Like `cu129.sm80`. It is empty if the wheel holds no kernels.
+    metadata: RawMetadata
+    requirements: tuple[Requirement, ...]
+
+    @classmethod
+    def read(cls, path: Path) -> WheelFile:
+        if not path.is_file():
+            raise RequestError(f"There is no wheel at {path}.", fix="`llmkern build` makes one.")
+        try:
+            name, version, _, tags = parse_wheel_filename(path.name)
+            metadata = _read_metadata(path)
+            requirements = tuple(map(Requirement, metadata.get("requires_dist", ())))
+        except (ValueError, zipfile.BadZipFile, zlib.error) as error:
+            raise MalformedError(
+                f"{path} is not a wheel: {error}.",
+                fix="Build or download it again, and keep its file name.",
+            ) from error
+        label = LABEL.match(version.local or "")
+        if not label and any(tag.platform != "any" for tag in tags):
+            raise RequestError(
+                f"{path.name} holds compiled code, and its version names no CUDA version.",
+                fix="Give wheels from `llmkern build`, which have versions like 1.0+cu129.",
+            )
+        return cls(path, name, version, label[0] if label else "", metadata, requirements)
+
+    @property
+    def oldest_cuda(self) -> CudaVersion | None:
+        return CudaVersion.parse(self.label.partition(".")[0]) if self.label else None
+
+
+def _read_metadata(path: Path) -> RawMetadata:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if re.fullmatch(r"[^/]+\.dist-info/METADATA", member.filename):
+                if member.file_size > _MAX_METADATA_BYTES:
+                    raise ValueError("its METADATA is over the limit of 10 MiB")
+                return parse_email(archive.read(member))[0]
+    raise ValueError("it has no METADATA")

@@ -1,0 +1,44 @@
+"""How many compilers to run at once."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from llmkern.runtime.errors import RequestError
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def requested(option: str | int | None) -> int | None:
+    """The number that the user gave, as an option or in `MAX_JOBS`."""
+    source, text = ("The number of jobs", str(option))
+    if option is None:
+        source, text = "MAX_JOBS", os.environ.get("MAX_JOBS", "").strip()
+        if not text:
+            return None
+    if not text.isdecimal() or int(text) < 1:
+        raise RequestError(f"{source} is {text!r}.", fix="Give a whole number from 1 up.")
+    return int(text)
+
+
+def fitting(gb_per_job: float) -> int:
+    """One for each core, unless the host's or the container's memory holds fewer."""
+    limits = cgroup_limits(Path("/proc/self/cgroup").read_text(), _CGROUPS)
+    memory = min([psutil.virtual_memory().available, *limits])
+    return max(1, min(len(os.sched_getaffinity(0)), int(memory / (gb_per_job * 2**30))))
+
+
+def cgroup_limits(membership: str, mount: Path) -> Iterator[int]:
+    """The memory limits of a process's cgroup and of those above it, in version 1 or 2."""
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        leaf = Path(group.lstrip("/"))
+        for folder in (leaf, *leaf.parents):
+            file = mount / controllers / folder / name
+            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+                yield int(limit)

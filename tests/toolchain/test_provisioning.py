@@ -1,0 +1,137 @@
+"""Downloads, against a conda channel on loopback that serves one tiny package."""
+
+import hashlib
+import io
+import json
+import signal
+import subprocess
+import sys
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from llmkern.errors import LlmkernError, ToolchainError
+from llmkern.project.project import Project
+from llmkern.toolchain import cache, locks, toolchain
+from support import REPOSITORY, build_sample, edit, run_llmkern
+
+
+def conda_package(name, nvcc=b"genuine"):
+    index = {"name": name, "version": "1", "build": "0", "build_number": 0, "subdir": "noarch"}
+    paths = {"paths_version": 1, "paths": [{"_path": "bin/nvcc", "path_type": "hardlink"}]}
+    files = {
+        "info/index.json": json.dumps(index).encode(),
+        "info/paths.json": json.dumps(paths).encode(),
+        "bin/nvcc": nvcc,
+    }
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:bz2") as tar:
+        for path, content in files.items():
+            member = tarfile.TarInfo(path)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return archive.getvalue()
+
+
+PACKAGE = conda_package("tool")
+
+
+class Channel(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.content, self.downloads = PACKAGE, 0
+        self.asked, self.may_answer = threading.Event(), threading.Event()
+        self.may_answer.set()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.downloads += 1
+        self.server.asked.set()
+        self.server.may_answer.wait(60)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(self.server.content)))
+        self.end_headers()
+        self.wfile.write(self.server.content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def channel(project, tmp_path, monkeypatch):
+    loaded = Project.at(project)
+    record = {"sha256": hashlib.sha256(PACKAGE).hexdigest(), "size": len(PACKAGE)}
+    row = loaded.matrix.cuda[0]
+    lock = locks.Lock(locks.specs(loaded, row), {"noarch/tool-1-0.tar.bz2": record})
+    lock.write(locks.path(project, row))
+    with Channel() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("LLMKERN_CONDA_CHANNEL", f"http://127.0.0.1:{server.server_port}/mirror")
+        monkeypatch.setenv("LLMKERN_CACHE_DIR", str(tmp_path / "cache"))
+        yield server
+        server.may_answer.set()
+        server.shutdown()
+
+
+def provision(project):
+    loaded = Project.at(project)
+    return toolchain.locked(loaded, loaded.matrix.cuda[0])
+
+
+def test_builds_at_once_share_one_download(project, channel):
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(provision, [project] * 3))
+    assert [result.nvcc.read_bytes() for result in results] == [b"genuine"] * 3
+    assert channel.downloads == 1
+
+
+@pytest.mark.parametrize(
+    "content", [conda_package("tool", b"altered"), PACKAGE[:-40]], ids=["altered", "cut-short"]
+)
+def test_a_bad_download_is_refused_and_does_not_poison_the_cache(project, channel, content):
+    channel.content = content
+    with pytest.raises(LlmkernError, match=r"(?s)Downloading CUDA 12\.2 failed.*tool-1-0"):
+        provision(project)
+    channel.content = PACKAGE
+    assert provision(project).nvcc.read_bytes() == b"genuine"
+
+
+def test_an_interrupted_download_is_taken_up_again(project, channel):
+    channel.may_answer.clear()
+    command = [sys.executable, "-m", "llmkern", "build", "--cuda", "12.2"]
+    with subprocess.Popen(command, cwd=project, stderr=subprocess.PIPE, text=True) as build:
+        assert channel.asked.wait(60)
+        build.send_signal(signal.SIGTERM)
+        assert "Traceback" not in build.communicate(timeout=60)[1]
+    assert not any(map(cache.is_complete, cache.folder("toolchains").iterdir()))
+    channel.may_answer.set()
+    assert provision(project).nvcc.read_bytes() == b"genuine"
+
+
+def test_every_row_of_llmkerns_matrix_has_a_lock_that_names_no_host():
+    project = Project.at(REPOSITORY)
+    for row in project.matrix.cuda:
+        packages = locks.find(project, row).packages
+        assert any(f"/cuda-nvcc-tools-{row.version}." in path for path in packages)
+        assert "://" not in locks.path(REPOSITORY, row).read_text()
+
+
+def test_a_lock_that_the_matrix_has_outgrown_is_refused(project):
+    edit(project / "build_matrix.toml", "gcc = 12", "gcc = 11")
+    with pytest.raises(
+        ToolchainError, match=r"(?s)gxx_impl_linux-64=11.*llmkern lock --cuda 12\.2"
+    ):
+        provision(project)
+
+
+@pytest.mark.full
+def test_a_new_cuda_version_takes_one_matrix_entry_and_a_lock(project):
+    edit(project / "build_matrix.toml", 'version = "13.0"', 'version = "13.2"')
+    assert "has no lock" in run_llmkern("build", "--cuda", "13.2", cwd=project, status=1).stderr
+    run_llmkern("lock", "--cuda", "13.2", cwd=project)
+    wheel = build_sample(project / "dist", "--cuda", "13.2", "--arch", "sm120", project=project)
+    assert "+cu132.sm120-" in wheel.name
