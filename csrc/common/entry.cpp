@@ -1,4 +1,4 @@
-// The three functions that a variant exports. None throws, allocates device memory or synchronises.
+// The functions that a variant exports. None throws, allocates device memory or synchronises.
 #include <cuda.h>
 
 #include <cstdarg>
@@ -99,6 +99,10 @@ void check(cudaError_t status, const char* doing) {
 
 #pragma GCC visibility push(default)
 extern "C" {
+
+// The version of the calling convention. It goes up when a packet's layout, a dtype's number or the
+// meaning of a result changes, together with CONVENTION in runtime/library.py.
+int llmkern_convention() { return 1; }
 
 // Null past the last op.
 const char* llmkern_op_name(int index) {

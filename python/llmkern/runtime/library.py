@@ -9,6 +9,8 @@ from pathlib import Path
 from .errors import ArgumentError, InstallError, LaunchError
 from .packet import Tensor
 
+CONVENTION = 1  # As `llmkern_convention` in csrc/common/entry.cpp returns it.
+
 _BAD_ARGUMENT = -1
 _HEADER = struct.Struct("3q").pack
 
@@ -32,6 +34,14 @@ class Library:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.handle = ctypes.CDLL(str(path))
+        # The first libraries had version 1, and did not say so.
+        if (found := getattr(self.handle, "llmkern_convention", lambda: 1)()) != CONVENTION:
+            raise InstallError(
+                f"{path} has version {found} of the calling convention, "
+                f"and this loader has version {CONVENTION}.",
+                fix="Rebuild the package: a library and its loader must come from one llmkern.",
+                code="stale-build",
+            )
         self.handle.llmkern_op_name.restype = ctypes.c_char_p
         self.handle.llmkern_message.restype = ctypes.c_char_p
         self._call = self.handle.llmkern_call
