@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # The script's first argument. It opens each line that holds an answer, since libraries print too.
-_MARK = "llmkern-answer:"
+MARK = "llmkern-answer:"
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Reply:
 def ask(script: str, *arguments: str, timeout: float, options: Sequence[str] = ()) -> Reply:
     """Run `script` with this Python and its `options`, for at most `timeout` seconds."""
     process = subprocess.Popen(
-        [sys.executable, *options, script, _MARK, *arguments],
+        [sys.executable, *options, script, MARK, *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -37,13 +37,17 @@ def ask(script: str, *arguments: str, timeout: float, options: Sequence[str] = (
         if (status := process.poll()) is None:
             _abandon(process)
     lines = output.decode(errors="replace").splitlines()
-    answers = [json.loads(line.removeprefix(_MARK)) for line in lines if line.startswith(_MARK)]
+    answers = answers_in(lines)
     if status is None:
         return Reply(answers, f"gave no answer within {timeout:g} s")
     if status < 0:
         return Reply(answers, f"crashed ({signal.strsignal(-status)})")
-    last_words = "".join(f": {line}" for line in lines[-1:] if not line.startswith(_MARK))
+    last_words = "".join(f": {line}" for line in lines[-1:] if not line.startswith(MARK))
     return Reply(answers, f"exited with status {status}{last_words}" if status else "")
+
+
+def answers_in(lines: Sequence[str]) -> list[Any]:
+    return [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]
 
 
 def _abandon(process: subprocess.Popen[bytes]) -> None:

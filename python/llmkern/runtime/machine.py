@@ -43,6 +43,10 @@ class Driver:
     library_version: str | None = None
     from_library_path: bool | None = None  # Whether LD_LIBRARY_PATH chose the library.
 
+    def runs(self, cuda: CudaVersion) -> bool:
+        """Whether it runs machine code from that toolkit. The minor version does not matter."""
+        return cuda.major <= self.cuda.major
+
     def __str__(self) -> str:
         return f"{self.version} (CUDA {self.cuda})" if self.version else f"for CUDA {self.cuda}"
 
@@ -118,18 +122,22 @@ def _machine(answer: dict[str, Any]) -> Machine:
     return replace(_host(), driver=driver, gpus=tuple(Gpu(*gpu) for gpu in answer["gpus"]))
 
 
+def host_cpu() -> str:
+    """This machine's processor, as wheel tags name it: x86_64 or aarch64."""
+    return os.uname().machine
+
+
 def _host() -> Machine:
-    system = os.uname()
     glibc = None
     with suppress(OSError, ValueError):  # Other C libraries do not know the question.
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
     return Machine(
         driver=None,
-        platform=f"{sys.platform}-{system.machine}",
+        platform=f"{sys.platform}-{host_cpu()}",
         glibc=glibc,
         container=any(map(os.path.exists, _CONTAINER_FILES))
         or any(name in os.environ for name in _CONTAINER_VARIABLES),
-        wsl="microsoft" in system.release.lower(),
+        wsl="microsoft" in os.uname().release.lower(),
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
     )
 

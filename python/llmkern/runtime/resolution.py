@@ -122,7 +122,7 @@ class _Refusal:
         return [
             variant
             for variant in variants
-            if variant.target.runs_on(self.gpu.sm) and variant.cuda.major > self.driver.cuda.major
+            if variant.target.runs_on(self.gpu.sm) and not self.driver.runs(variant.cuda)
         ]
 
     def _driver_fix(self, waiting: Variant) -> str:
@@ -130,8 +130,7 @@ class _Refusal:
         if waiting not in self.package.variants:
             build = self._build_command(Driver(waiting.cuda))
             return f"{update}, then run: {build}" if build else f"{update}."
-        is_supported = self.driver.cuda.major >= OLDEST_CUDA.major
-        if is_supported and (build := self._build_command(self.driver)):
+        if self.driver.runs(OLDEST_CUDA) and (build := self._build_command(self.driver)):
             wheel = f"a CUDA {self.driver.cuda.major} wheel of {self.package.name}"
             return f"{update}, or install {wheel}: {build}"
         return f"{update}."

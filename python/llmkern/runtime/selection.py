@@ -41,6 +41,6 @@ def driver_for(cuda: CudaVersion) -> str:
 def _obstacle(variant: Variant, gpu: Gpu, driver: Driver) -> str:
     if not variant.target.runs_on(gpu.sm):
         return f"holds code for {variant.target}, which does not run on sm{gpu.sm}"
-    if variant.cuda.major > driver.cuda.major:
+    if not driver.runs(variant.cuda):
         return f"needs driver {driver_for(variant.cuda)}; found driver {driver}"
     return ""

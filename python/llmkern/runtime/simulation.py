@@ -1,5 +1,10 @@
-"""The slot through which a simulated GPU takes the place of a real one."""
+"""The slot through which a simulated GPU takes the place of a real one.
 
+A wheel that carries an older copy of this package calls what it finds in the slot, so `Simulation`,
+`Loader.library`, `Loader.supports` and `Library.call` must go on taking the calls they take today.
+"""
+
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -21,3 +26,6 @@ class Simulation(Protocol):
 
 # One for the process, not one per thread: a test's other threads see the same GPU.
 active: Simulation | None = None
+
+# Every copy of this module gives way to the first, so that the process has one slot.
+sys.modules[__name__] = sys.modules.setdefault("_llmkern_simulation", sys.modules[__name__])

@@ -36,6 +36,6 @@ def install_advice(machine: Machine) -> str:
         f"torch's {cuda.tag} build, {_BUILDS[cuda]} or newer: with pip from torch's {cuda.tag} "
         f"index, or `uv pip install --reinstall-package torch --torch-backend {cuda.tag} torch`."
     )
-    if cuda.major > machine.driver.cuda.major:
+    if not machine.driver.runs(cuda):
         return f"Update the driver to {driver_for(cuda)}, then install {advice}"
     return f"Install {advice}"
