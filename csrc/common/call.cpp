@@ -2,6 +2,8 @@
 
 #include <mutex>
 
+#include "driver.h"
+
 namespace llmkern {
 namespace {
 
@@ -14,6 +16,14 @@ void grant_shared_memory(const void* kernel, int bytes, std::atomic<int>& grante
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "granting shared memory");
   granted = bytes;
+}
+
+bool can_overlap(const Device& device, cudaStream_t stream) {
+  if (device.sm < 90) return false;
+  if (!driver_predates_12_3()) return true;
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream, &capture), "asking whether the stream is being captured");
+  return capture == cudaStreamCaptureStatusNone;
 }
 
 }  // namespace
@@ -37,27 +47,12 @@ void Call::enqueue(const void* kernel, const Launch& shape, std::atomic<int>& sh
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
   }
-  if (shape.overlap_previous && device.sm >= 90) {
+  if (shape.overlap_previous && can_overlap(device, stream)) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
   }
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
-}
-
-void* driver_function(const char* name) {
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult result;
-#if CUDART_VERSION >= 12050
-  // Asking for this toolkit's own version would fail on the older drivers that can run it.
-  const cudaError_t status =
-      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &result);
-#else
-  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, &result);
-#endif
-  check(status, "asking the driver for a function");
-  if (function == nullptr) fail("the driver has no %s", name);
-  return function;
 }
 
 }  // namespace llmkern

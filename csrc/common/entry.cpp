@@ -1,11 +1,10 @@
 // The functions that a variant exports. None throws, allocates device memory or synchronises.
-#include <cuda.h>
-
 #include <cstdarg>
 #include <cstdio>
 #include <exception>
 #include <mutex>
 
+#include "driver.h"
 #include "llmkern/op.h"
 
 extern "C" llmkern::Op __start_llmkern_ops[], __stop_llmkern_ops[];
@@ -44,19 +43,32 @@ const Device& describe(int index) {
 class DeviceBinding {
  public:
   explicit DeviceBinding(int index) {
-    static const auto get_context =
-        reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
-    static const auto set_context =
-        reinterpret_cast<decltype(&cuCtxSetCurrent)>(driver_function("cuCtxSetCurrent"));
-    set_context_ = set_context;
-    get_context(&previous_);
+    LLMKERN_DRIVER(cuCtxGetCurrent)(&previous_);
     check(cudaSetDevice(index), "selecting the GPU");
   }
   ~DeviceBinding() { set_context_(previous_); }
 
  private:
-  decltype(&cuCtxSetCurrent) set_context_;
+  decltype(&cuCtxSetCurrent) const set_context_ = LLMKERN_DRIVER(cuCtxSetCurrent);
   CUcontext previous_ = nullptr;
+};
+
+// A kernel is loaded at its first launch, which may fall in a graph's capture. Drivers before CUDA
+// 12.3 may forbid that, and the relaxed mode is how a thread lifts capture's bans. It is safe here,
+// as a graph need not repeat the loading.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() {
+    if (exchange_) exchange_(&mode_);
+  }
+  ~RelaxedCapture() {
+    if (exchange_) exchange_(&mode_);
+  }
+
+ private:
+  decltype(&cuThreadExchangeStreamCaptureMode) const exchange_ =
+      driver_predates_12_3() ? LLMKERN_DRIVER(cuThreadExchangeStreamCaptureMode) : nullptr;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 int64_t run(const int64_t* packet, void* scratch, int64_t scratch_bytes) {
@@ -64,10 +76,13 @@ int64_t run(const int64_t* packet, void* scratch, int64_t scratch_bytes) {
   const int device = static_cast<int>(packet[1]);
   if (device < 0 || device >= kMaxDevices) reject("there is no device %d", device);
 
+  const RelaxedCapture relaxed;
   const DeviceBinding binding(device);
   Call call(describe(device), reinterpret_cast<cudaStream_t>(packet[2]), scratch, scratch_bytes);
   Arguments arguments(packet + 4, static_cast<int>(packet[3]));
   op.run(call, arguments);
+  // A launch with <<<>>> has no other way to say that it was refused.
+  check(cudaGetLastError(), "a launch or another CUDA call of the op");
   if (scratch && call.scratch_wanted()) fail("asked for scratch memory twice");
   return call.scratch_wanted();
 }

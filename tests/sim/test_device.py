@@ -44,6 +44,16 @@ def test_a_launch_with_chevrons_runs_and_is_recorded(cuda, version):
     assert (record.grid, record.block, record.shared_bytes) == ((3, 2, 1), (32, 1, 1), 4)
 
 
+@pytest.mark.parametrize(
+    ("shape", "reason"), [({"threads": 2048}, "the block is"), ({"columns": 0}, "the grid is")]
+)
+def test_a_refused_launch_with_chevrons_raises_though_the_op_never_asks(shape, reason):
+    with device("sm80"):
+        with pytest.raises(LaunchError, match=reason):
+            launch(**shape)
+        assert launch() == [0, 1, 2, 3, 4, 5]
+
+
 def test_gpus_that_share_a_variant_each_show_their_own_facts():
     with device("sm80"):
         assert describe()[:4] == [80, 80, 4, 163 * KIB]
@@ -96,9 +106,9 @@ def test_a_launch_past_a_limit_is_refused(sm, shape, reason):
 def test_a_tensor_map_that_the_driver_refuses_is_refused(view, box_columns, swizzle, reason):
     matrix = torch.zeros(8, 512, dtype=torch.uint8)
     with device("sm90"):
-        probes.call("host", "encode_map", matrix, 64, 2)
+        probes.call("host", "encode_map", matrix, 64, 2, None, True)
         with pytest.raises(LaunchError, match=reason):
-            probes.call("host", "encode_map", view(matrix), box_columns, swizzle)
+            probes.call("host", "encode_map", view(matrix), box_columns, swizzle, None, True)
 
 
 def test_a_fault_comes_through_the_host_code_and_leaves_the_gpu_usable():

@@ -3,6 +3,8 @@
 //
 // Kernels register while the library loads, so that is recorded here. Every other call goes to the
 // method of the same name in cudart.py, with each argument as one 64-bit word.
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,8 +117,10 @@ int __cudaLaunchKernel(Word stub, Dim3 grid, Dim3 block, Word arguments, size_t 
 
 // The runtime API. Streams are left out, as all work is done before its call returns.
 
-int cudaDeviceSynchronize(void) { return 0; }
-int cudaStreamSynchronize(void) { return 0; }
+int cudaDeviceSynchronize(void) { FORWARD(); }
+int cudaStreamSynchronize(void) { FORWARD(); }
+int cudaMalloc(Word address, size_t bytes) { FORWARD(address, bytes); }
+int cudaFree(Word address) { FORWARD(address); }
 int cudaSetDevice(int device) { FORWARD(device); }
 int cudaGetDevice(Word device) { FORWARD(device); }
 int cudaGetDeviceCount(Word devices) { FORWARD(devices); }
@@ -130,6 +134,11 @@ int cudaPeekAtLastError(void) { FORWARD(); }
 Word cudaGetErrorName(int error) { FORWARD(error); }
 Word cudaGetErrorString(int error) { FORWARD(error); }
 
+int cudaStreamIsCapturing(Word stream, Word status) {
+  (void)stream;
+  FORWARD(status);
+}
+
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(Word blocks, Word stub, int threads,
                                                            size_t shared_bytes) {
   FORWARD(blocks, stub, threads, shared_bytes);
@@ -139,8 +148,9 @@ int cudaOccupancyMaxActiveClusters(Word clusters, Word stub, Word config) {
   FORWARD(clusters, stub, config);
 }
 
-// The driver API, which a variant only ever reaches through cudaGetDriverEntryPoint.
+// The driver API, which a variant only ever reaches by looking a function up.
 
+static int cuThreadExchangeStreamCaptureMode(Word mode) { FORWARD(mode); }
 static int cuCtxSetCurrent(void) { return 0; }
 
 static int cuCtxGetCurrent(void** context) {
@@ -155,21 +165,61 @@ static int cuTensorMapEncodeTiled(Word map, int type, unsigned rank, Word addres
   FORWARD(map, type, rank, address, shape, strides, box, steps, interleave, swizzle, fill);
 }
 
-int cudaGetDriverEntryPoint(const char* name, void** function, Word flags, int* not_found) {
-  (void)flags;
-  *function = !strcmp(name, "cuCtxGetCurrent")          ? (void*)cuCtxGetCurrent
-              : !strcmp(name, "cuCtxSetCurrent")        ? (void*)cuCtxSetCurrent
-              : !strcmp(name, "cuDriverGetVersion")     ? (void*)cudaDriverGetVersion
-              : !strcmp(name, "cuTensorMapEncodeTiled") ? (void*)cuTensorMapEncodeTiled
-                                                        : NULL;
-  if (not_found) *not_found = *function == NULL;
-  return 0;
+static void* driver_function(const char* name) {
+  static const struct {
+    const char* name;
+    void* address;
+  } functions[] = {
+      {"cuCtxGetCurrent", cuCtxGetCurrent},
+      {"cuCtxSetCurrent", cuCtxSetCurrent},
+      {"cuDriverGetVersion", cudaDriverGetVersion},
+      {"cuTensorMapEncodeTiled", cuTensorMapEncodeTiled},
+      {"cuThreadExchangeStreamCaptureMode", cuThreadExchangeStreamCaptureMode},
+  };
+  for (size_t i = 0; i < sizeof functions / sizeof *functions; ++i) {
+    if (!strcmp(name, functions[i].name)) return functions[i].address;
+  }
+  return NULL;
 }
 
-int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
-                                     Word flags, int* not_found) {
-  (void)version;
-  return cudaGetDriverEntryPoint(name, function, flags, not_found);
+static int cuGetProcAddress(const char* name, void** function, int version, Word flags,
+                            int* not_found) {
+  (void)flags;
+  FORWARD((Word)driver_function(name), (Word)function, version, (Word)not_found);
+}
+
+int cudaGetDriverEntryPointByVersion(const char* name, Word function, unsigned version, Word flags,
+                                     Word not_found) {
+  (void)flags;
+  FORWARD((Word)driver_function(name), function, version, not_found);
+}
+
+int cudaGetDriverEntryPoint(const char* name, Word function, Word flags, Word not_found) {
+  (void)flags;
+  FORWARD((Word)driver_function(name), function, not_found);
+}
+
+// Host code that opens the driver's library gets this one. Other libraries open as they would.
+
+static char driver_library;
+
+void* dlopen(const char* path, int flags) {
+  if (path && !strcmp(path, "libcuda.so.1")) return &driver_library;
+  return dlmopen(LM_ID_BASE, path, flags);
+}
+
+#ifdef __x86_64__
+#define FIRST_GLIBC "GLIBC_2.2.5"
+#else
+#define FIRST_GLIBC "GLIBC_2.17"
+#endif
+
+void* dlsym(void* library, const char* name) {
+  if (library != &driver_library) {
+    __typeof__(&dlsym) glibc_dlsym = dlvsym(RTLD_DEFAULT, "dlsym", FIRST_GLIBC);
+    return glibc_dlsym(library, name);
+  }
+  return strcmp(name, "cuGetProcAddress_v2") ? driver_function(name) : cuGetProcAddress;
 }
 
 #pragma GCC visibility pop

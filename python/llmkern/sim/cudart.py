@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,26 @@ from llmkern.runtime.library import Library
 from llmkern.runtime.targets import CudaVersion
 from llmkern.sim import gpu as limits
 from llmkern.sim import tensor_map
+from llmkern.sim.counters import span
 from llmkern.sim.engine.geometry import Shape
 from llmkern.sim.engine.memory import Regions
+from llmkern.sim.formats import Array
 from llmkern.sim.gpu import Gpu
 from llmkern.sim.ptx.module import SHARED_START, Kernel, parse
 
 SOURCE = Path(__file__).with_suffix(".c")
 
-_INVALID_VALUE, _LAUNCH_FAILURE = 1, 719
-_ERROR_NAMES = {0: b"cudaSuccess", 1: b"cudaErrorInvalidValue", 719: b"cudaErrorLaunchFailure"}
+_INVALID_VALUE, _LAUNCH_FAILURE, _CAPTURE_UNSUPPORTED = 1, 719, 900
+_ERROR_NAMES = {
+    0: b"cudaSuccess",
+    _INVALID_VALUE: b"cudaErrorInvalidValue",
+    _LAUNCH_FAILURE: b"cudaErrorLaunchFailure",
+    _CAPTURE_UNSUPPORTED: b"cudaErrorStreamCaptureUnsupported",
+}
+_RELAXED = 2  # Of cudaStreamCaptureMode.
+# The first driver whose graphs hold overlapped launches, and which loads kernels during capture.
+_FULL_CAPTURE = CudaVersion(12, 3)
+_LAST_WITH_TMA_BUG = CudaVersion(13, 3)
 _MAX_DYNAMIC_SHARED_BYTES = 8  # Of cudaFuncAttribute.
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # Of cudaLaunchAttributeID.
 _ELEMENT_BYTES = 1, 2, 4, 4, 8, 8, 2, 4, 8, 2  # By CUtensorMapDataType.
@@ -45,6 +56,10 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
+class _CaptureError(LaunchError):
+    """A call that a graph's capture does not allow."""
+
+
 @dataclass
 class Call:
     """One call into a library: the GPU that serves it, and the memory that it may touch."""
@@ -58,9 +73,12 @@ class Call:
 class Cudart:
     call: Call  # Set while a library is being called.
 
-    def __init__(self, library: Library, cuda: CudaVersion) -> None:
+    def __init__(self, library: Library, cuda: CudaVersion, driver: CudaVersion) -> None:
         self.library = library
         self._cuda = cuda
+        self._driver = driver
+        self._capture_mode = 0
+        self._allocations: dict[int, Array] = {}
         self._kernels: dict[int, Kernel] = {}
         self._granted: dict[int, int] = {}
         self._last_error = 0
@@ -74,14 +92,25 @@ class Cudart:
             return int(getattr(self, function.decode())(*words[:count]) or 0)
         except LaunchError as refusal:  # The host code gets to handle what CUDA would refuse.
             self._text.value = refusal.message.encode()[:1023]
-            self._last_error = _INVALID_VALUE
+            error = _CAPTURE_UNSUPPORTED if isinstance(refusal, _CaptureError) else _INVALID_VALUE
         except BaseException as failure:
             self.call.failures.append(failure)
-            self._last_error = _LAUNCH_FAILURE
-        return self._last_error
+            error = _LAUNCH_FAILURE
+        if function.startswith(b"cuda"):  # The runtime does not hear of the driver API's errors.
+            self._last_error = error
+        return error
+
+    def _refuse_in_capture(self, action: str, *, relaxable: bool = False) -> None:
+        if self.call.gpu.capturing and not (relaxable and self._capture_mode == _RELAXED):
+            raise _CaptureError(f"{action} is not allowed while a graph is captured")
+
+    def _memory(self) -> list[tuple[int, int]]:
+        return [*self.call.memory(), *map(span, self._allocations.values())]
 
     def _kernel(self, stub: int) -> Kernel:
         if stub not in self._kernels:
+            if self._driver < _FULL_CAPTURE:
+                self._refuse_in_capture("before CUDA 12.3, loading a kernel", relaxable=True)
             start, size = ctypes.c_void_p(), ctypes.c_uint64()
             find = self.library.handle.llmkern_sim_kernel
             name = find(ctypes.c_void_p(stub), ctypes.byref(start), ctypes.byref(size))
@@ -99,7 +128,7 @@ class Cudart:
         return self._kernels[stub]
 
     def _check_lent(self, start: int, size: int) -> None:
-        regions = Regions(self.call.memory())
+        regions = Regions(self._memory())
         if size and regions.holding(start, start + size) is None:
             problem = f"The host code's access to {regions.miss(start, start + size)}."
             raise SimulationError(problem, code="out-of-bounds")
@@ -121,7 +150,9 @@ class Cudart:
         pointers = _array(ctypes.c_uint64, arguments, len(kernel.parameters))
         values = list(map(ctypes.string_at, pointers, [p.size for p in kernel.parameters]))
         shape = self._shape(config, kernel)
-        self.call.gpu.launch(kernel, shape, values, self.call.memory(), self._granted.get(stub))
+        if shape.overlaps_previous and self._driver < _FULL_CAPTURE:
+            self._refuse_in_capture("before CUDA 12.3, an overlapped launch")
+        self.call.gpu.launch(kernel, shape, values, self._memory(), self._granted.get(stub))
 
     def cudaFuncSetAttribute(self, stub: int, attribute: int, value: int) -> None:
         if attribute == _MAX_DYNAMIC_SHARED_BYTES:
@@ -152,7 +183,43 @@ class Cudart:
         _answer(count, 1)
 
     def cudaDriverGetVersion(self, version: int) -> None:
-        _answer(version, 1000 * self._cuda.major + 10 * self._cuda.minor)
+        _answer(version, _number(self._driver))
+
+    def cuGetProcAddress(self, found: int, function: int, version: int, not_found: int) -> None:
+        if version > _number(self._driver):
+            raise LaunchError(f"a driver for CUDA {self._driver} has no functions of {version}")
+        ctypes.c_uint64.from_address(function).value = found
+        if not_found:
+            _answer(not_found, not found)
+
+    cudaGetDriverEntryPointByVersion = cuGetProcAddress
+
+    def cudaGetDriverEntryPoint(self, found: int, function: int, not_found: int) -> None:
+        self.cuGetProcAddress(found, function, _number(self._cuda), not_found)
+
+    def cudaStreamIsCapturing(self, status: int) -> None:
+        _answer(status, self.call.gpu.capturing)
+
+    def cuThreadExchangeStreamCaptureMode(self, mode: int) -> None:
+        given = ctypes.c_int.from_address(mode)
+        given.value, self._capture_mode = self._capture_mode, given.value
+
+    def cudaDeviceSynchronize(self) -> None:
+        self._refuse_in_capture("synchronising")
+
+    cudaStreamSynchronize = cudaDeviceSynchronize
+
+    def cudaMalloc(self, address: int, size: int) -> None:
+        self._refuse_in_capture("allocating", relaxable=True)
+        buffer = limits.aligned(size)
+        buffer[:] = 0xFF  # NaN in every floating-point type.
+        self._allocations[buffer.ctypes.data] = buffer
+        ctypes.c_uint64.from_address(address).value = buffer.ctypes.data
+
+    def cudaFree(self, address: int) -> None:
+        self._refuse_in_capture("freeing memory", relaxable=True)
+        if address and self._allocations.pop(address, None) is None:
+            raise LaunchError(f"{address:#x} did not come from cudaMalloc")
 
     def cudaDeviceGetAttribute(self, value: int, attribute: int) -> None:
         gpu = self.call.gpu
@@ -229,11 +296,17 @@ class Cudart:
             raise LaunchError(f"a tensor map must be aligned to {tensor_map.ALIGNMENT} bytes")
         if problem := described.problem():
             raise LaunchError(problem)
+        if self.call.gpu.sm >= 100 and self._driver <= _LAST_WITH_TMA_BUG and not described.dense:
+            described = replace(described, assumes_128_kib=True)
         ctypes.memmove(destination, described.encode(), tensor_map.SIZE)
 
 
 def _array(element: Any, address: int, count: int) -> tuple[int, ...]:
     return tuple((element * count).from_address(address)) if count > 0 else ()
+
+
+def _number(version: CudaVersion) -> int:
+    return 1000 * version.major + 10 * version.minor
 
 
 def _answer(address: int, value: int) -> None:

@@ -10,7 +10,7 @@ from random import Random
 import numpy as np
 
 from llmkern.runtime.errors import LaunchError, RequestError, SimulationError
-from llmkern.runtime.targets import SMS, Target
+from llmkern.runtime.targets import SMS, CudaVersion, Target
 from llmkern.sim.counters import Backlog, Launch, span
 from llmkern.sim.engine.geometry import Shape
 from llmkern.sim.engine.lanes import WARP
@@ -50,6 +50,8 @@ class Gpu:
         self.resident_threads = 1536 if SMS[self.sm].shared_kib < 128 else 2048
         self.seed = seed  # Shuffles the order of blocks and warps in each later launch.
         self.execute = True  # If false, launches are checked and recorded, but not run.
+        self.driver: CudaVersion | None = None  # None is the driver of the variant's toolkit.
+        self.capturing = False  # If true, what the capture of a graph forbids fails.
         self.launches: list[Launch] = []
         self._backlog = Backlog()
 
@@ -78,7 +80,7 @@ class Gpu:
         if not self.execute:
             return
 
-        parameters = _aligned(kernel.parameter_bytes + 1)
+        parameters = aligned(kernel.parameter_bytes + 1)
         for (variable, offset), value in zip(kernel.parameters.items(), arguments, strict=True):
             parameters[offset : offset + variable.size] = np.frombuffer(value, np.uint8)
         spans = {variable: span(_global_variable(variable)) for variable in kernel.globals}
@@ -141,7 +143,7 @@ def _program(kernel: Kernel) -> Callable[[int], Decoded]:
     return decoded
 
 
-def _aligned(size: int) -> Array:
+def aligned(size: int) -> Array:
     buffer = np.zeros(size + 256, np.uint8)
     start = -buffer.ctypes.data % 256
     return buffer[start : start + size]
@@ -150,7 +152,7 @@ def _aligned(size: int) -> Array:
 @cache
 def _global_variable(variable: Variable) -> Array:
     """It keeps its value from launch to launch."""
-    buffer = _aligned(variable.size)
+    buffer = aligned(variable.size)
     values = []
     for text in re.findall(r"[^\s,{}]+", variable.initial):
         if "(" in text or (value := operands.literal(text)) is None:

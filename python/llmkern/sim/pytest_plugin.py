@@ -26,7 +26,7 @@ from llmkern import sim
 from llmkern.runtime.targets import Target
 
 DEFAULT_PLACES = "cpu", "sm80", "gpu"
-_SIMULATOR_OPTIONS = "cuda", "multiprocessors", "seed", "project"
+_SIMULATOR_OPTIONS = "cuda", "driver", "capturing", "multiprocessors", "seed", "project"
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "places(*names, full=(), kernel=None, package='llmkern', cuda=None, multiprocessors=4, "
-        "seed=None, project=None): where a test with the `place` fixture runs",
+        "places(*names, full=(), kernel=None, package='llmkern', cuda=None, driver=None, "
+        "capturing=False, multiprocessors=4, seed=None, project=None): "
+        "where a test with the `place` fixture runs",
     )
     config.addinivalue_line("markers", "hardware: too large for anything but a real GPU")
     config.addinivalue_line("markers", "full: slow")

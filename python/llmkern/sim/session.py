@@ -33,6 +33,8 @@ def device(
     sm: str | int,
     *,
     cuda: str | None = None,
+    driver: str | None = None,
+    capturing: bool = False,
     multiprocessors: int = 4,
     seed: int | None = None,
     project: str | os.PathLike[str] | None = None,
@@ -40,10 +42,14 @@ def device(
     """Send CPU tensors through the kernels of `sm`, building them first if need be.
 
     `cuda` is the toolkit's version: by default the newest of the oldest major version that knows
-    `sm`. A `seed` shuffles the order of blocks and warps. `project` is the folder with a package's
-    build_matrix.toml, for when the package cannot be imported from there.
+    `sm`. `driver` is the newest CUDA version that the driver knows: by default the toolkit's. With
+    `capturing`, whatever the capture of a CUDA graph forbids fails. A `seed` shuffles the order of
+    blocks and warps. `project` is the folder with a package's build_matrix.toml, for when the
+    package cannot be imported from there.
     """
     gpu = Gpu(sm, multiprocessors=multiprocessors, seed=seed)
+    gpu.capturing = capturing
+    gpu.driver = None if driver is None else CudaVersion.parse(str(driver))
     version = None if cuda is None else CudaVersion.parse(str(cuda))
     session = _Session(gpu, version, Project.at(Path(project)) if project else None)
     previous, simulation.active = simulation.active, session
@@ -84,7 +90,7 @@ class _Session:
             self._loaders[package] = Loader(
                 package,
                 _Planned(project, row.variants, self._gpu),
-                lambda: machine.Machine(machine.Driver(cuda), gpus),
+                lambda: machine.Machine(machine.Driver(self._gpu.driver or cuda), gpus),
                 plan.buildable(project.matrix),
             )
         return self._loaders[package]
@@ -119,11 +125,14 @@ class _Planned:
         key = self._project.root, variant.name, kernel
         if key not in _BUILT:
             _BUILT[key] = build_for_simulator(self._project, variant, kernel, cudart.SOURCE)
-        return _load(_BUILT[key], variant.cuda, self._gpu.sm, self._gpu.multiprocessors).library
+        gpu, cuda = self._gpu, variant.cuda
+        return _load(_BUILT[key], cuda, gpu.driver or cuda, gpu.sm, gpu.multiprocessors).library
 
 
 @cache
-def _load(path: Path, cuda: CudaVersion, sm: int, multiprocessors: int) -> cudart.Cudart:
+def _load(
+    path: Path, cuda: CudaVersion, driver: CudaVersion, sm: int, multiprocessors: int
+) -> cudart.Cudart:
     """Host code remembers what it learns about a GPU, so each GPU gets a copy of the library."""
     with tempfile.TemporaryDirectory() as folder:
-        return cudart.Cudart(Library(Path(shutil.copy(path, folder))), cuda)
+        return cudart.Cudart(Library(Path(shutil.copy(path, folder))), cuda, driver)

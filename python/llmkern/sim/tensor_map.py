@@ -6,14 +6,16 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 
 from llmkern.sim.faults import Fault
 
 SIZE = 128
 ALIGNMENT = 64
 _MAGIC = b"TMAP"
-# Bytes 8 to 15 stay empty: CUTLASS clears a bit there, to work around a fault of some drivers.
-_LAYOUT = struct.Struct("<4sBBBx8xQ5Q5Q5H14x")
+# Bytes 8 to 15 hold only bit 85, in its real place, because host code clears it there.
+_LAYOUT = struct.Struct("<4sBBBxQQ5Q5Q5H14x")
+_BIT_85 = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class TensorMap:
     strides: tuple[int, ...]  # In bytes, from dimension 1.
     box: tuple[int, ...]
     swizzle_bytes: int = 16  # 16 is no swizzle.
+    # Blackwell's bit 85. Some drivers set it for a smaller tensor that is not dense.
+    assumes_128_kib: bool = False
+
+    @property
+    def dense(self) -> bool:
+        return self.end - self.address == prod(self.shape) * self.element_bytes
 
     @property
     def end(self) -> int:
@@ -55,16 +63,24 @@ class TensorMap:
         def padded(values: Sequence[int]) -> list[int]:
             return [*values, *[0] * (5 - len(values))]
 
-        head = _MAGIC, len(self.shape), self.element_bytes, self.swizzle_bytes, self.address
-        return _LAYOUT.pack(*head, *padded(self.shape), *padded(self.strides), *padded(self.box))
+        head = _MAGIC, len(self.shape), self.element_bytes, self.swizzle_bytes
+        axes = *padded(self.shape), *padded(self.strides), *padded(self.box)
+        return _LAYOUT.pack(*head, self.assumes_128_kib * _BIT_85, self.address, *axes)
 
 
 @lru_cache(maxsize=256)
 def decode(encoded: bytes) -> TensorMap:
-    magic, rank, element_bytes, swizzle_bytes, address, *rest = _LAYOUT.unpack(encoded)
+    magic, rank, element_bytes, swizzle_bytes, flags, address, *rest = _LAYOUT.unpack(encoded)
     if magic != _MAGIC:
         raise Fault("illegal", "its tensor map did not come from cuTensorMapEncodeTiled")
     shape, strides, box = rest[:rank], rest[5 : 4 + rank], rest[10 : 10 + rank]
-    return TensorMap(
+    described = TensorMap(
         address, element_bytes, tuple(shape), tuple(strides), tuple(box), swizzle_bytes
     )
+    if flags & _BIT_85 and described.end - address < 128 * 1024:
+        raise Fault(
+            "out-of-bounds",
+            "the driver set bit 85 in the map of a tensor under 128 KiB, so TMA may read past it. "
+            "The encoder that llmkern::driver_function returns clears the bit",
+        )
+    return described
