@@ -32,7 +32,7 @@ PLANTED = {
     "trap": ("trap", "trap", "trap"),
 }
 # These involve several warps alike, so any of them may be named.
-SHARED_BLAME = {
+IN_ANY_WARP = {
     "two_warps_write_one_word": ("race", "st.shared", "another value"),
     "halves_wait_at_different_barriers": ("deadlock", "bar.sync", "warp 2, warp 3 .* 2 of 4"),
     "more_registers_than_the_block_has": ("deadlock", "setmaxnreg", "168"),
@@ -44,9 +44,9 @@ def run(kernel, planted, seed=None):
     run_small(kernel, data, planted, gpu=sim.Gpu("sm90", seed=seed), grid=2, block=128)
 
 
-@pytest.mark.parametrize("kernel", PLANTED | SHARED_BLAME)
+@pytest.mark.parametrize("kernel", PLANTED | IN_ANY_WARP)
 def test_a_planted_fault_is_named_with_its_place(kernel):
-    code, opcode, words = (PLANTED | SHARED_BLAME)[kernel]
+    code, opcode, words = (PLANTED | IN_ANY_WARP)[kernel]
     with pytest.raises(sim.SimulationError, match=words) as caught:
         run(kernel, planted=True)
     error = caught.value
@@ -57,7 +57,7 @@ def test_a_planted_fault_is_named_with_its_place(kernel):
         assert "block (1, 0, 0), warp 2" in str(error)
 
 
-@pytest.mark.parametrize("kernel", PLANTED | SHARED_BLAME)
+@pytest.mark.parametrize("kernel", PLANTED | IN_ANY_WARP)
 def test_in_any_order_of_warps_only_the_planted_kernel_faults(kernel):
     for seed in (None, 1, 2, 3):
         run(kernel, planted=False, seed=seed)

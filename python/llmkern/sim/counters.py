@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from llmkern.sim.engine.access import Access
 from llmkern.sim.engine.geometry import Shape
 from llmkern.sim.engine.lanes import WARP
 from llmkern.sim.engine.races import READ, WRITE
@@ -15,12 +16,9 @@ from llmkern.sim.formats import Array
 from llmkern.sim.ptx.body import Statement
 from llmkern.sim.ptx.module import Kernel
 
-if TYPE_CHECKING:
-    from llmkern.sim.engine.memory import Access
-
 SECTOR_BYTES = 32
 _BANKS, _BANK_BYTES = 32, 4
-_BACKLOG_LIMIT = 1 << 22  # Addresses.
+_MAX_UNCOUNTED = 1 << 22  # Addresses.
 
 
 @dataclass
@@ -38,7 +36,7 @@ class Traffic:
     bank_conflicts: int = 0  # Shared: the passes that conflicts add.
 
 
-class Backlog:
+class UncountedAccesses:
     """Accesses that are not counted yet. Most tests never ask, and counting takes time."""
 
     def __init__(self) -> None:
@@ -48,7 +46,7 @@ class Backlog:
     def add(self, traffic: Traffic, access: Access, sectors: list[Array]) -> None:
         self._entries.append((traffic, access, sectors))
         self._size += len(access.addresses)
-        self.count(leaving=_BACKLOG_LIMIT)
+        self.count(leaving=_MAX_UNCOUNTED)
 
     def count(self, leaving: int = 0) -> None:
         while self._size > leaving:
@@ -98,7 +96,7 @@ def span(tensor: Any) -> tuple[int, int]:
 class Launch:
     """One launch of a kernel: its geometry, and counts of what it executed."""
 
-    def __init__(self, kernel: Kernel, shape: Shape, backlog: Backlog) -> None:
+    def __init__(self, kernel: Kernel, shape: Shape, uncounted: UncountedAccesses) -> None:
         self.kernel = kernel.name
         self.ptx = kernel.text  # The kernel's body, which line numbers count from.
         self.grid, self.block, self.cluster = shape.grid, shape.block, shape.cluster
@@ -106,7 +104,7 @@ class Launch:
         self.modes: set[str] = set()  # Of the tensor cores and TMA: see `calibration`.
         self.executed = [0] * len(kernel.nodes)
         self._nodes = kernel.nodes
-        self._backlog = backlog
+        self._uncounted = uncounted
         self._traffic: dict[tuple[int, str, str], Traffic] = {}
         self._sectors: dict[bool, list[Array]] = {False: [], True: []}  # By whether written.
 
@@ -121,7 +119,7 @@ class Launch:
             traffic = Traffic(statement.opcode, statement.line, space, kind, access.width)
             self._traffic[key] = traffic
         traffic.bytes += access.width * len(access.addresses) if size is None else size
-        self._backlog.add(traffic, access, self._sectors[kind != READ])
+        self._uncounted.add(traffic, access, self._sectors[kind != READ])
 
     @property
     def opcodes(self) -> Counter[str]:
@@ -138,7 +136,7 @@ class Launch:
 
     @property
     def traffic(self) -> list[Traffic]:
-        self._backlog.count()
+        self._uncounted.count()
         return list(self._traffic.values())
 
     def _global(self, kind: str) -> list[Traffic]:
@@ -175,7 +173,7 @@ class Launch:
 
     def sectors(self, *, written: bool) -> Array:
         """Each sector's address divided by 32, once for every request that touched it."""
-        self._backlog.count()
+        self._uncounted.count()
         parts = self._sectors[written]
         if len(parts) != 1:
             parts[:] = [np.concatenate([np.empty(0, np.int64), *parts])]

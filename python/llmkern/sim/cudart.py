@@ -15,7 +15,7 @@ from llmkern.sim import gpu as limits
 from llmkern.sim import tensor_map
 from llmkern.sim.counters import span
 from llmkern.sim.engine.geometry import Shape
-from llmkern.sim.engine.memory import Regions
+from llmkern.sim.engine.regions import Regions
 from llmkern.sim.formats import Array
 from llmkern.sim.gpu import Gpu
 from llmkern.sim.ptx.module import SHARED_START, Kernel, parse
@@ -127,7 +127,7 @@ class Cudart:
             )
         return self._kernels[stub]
 
-    def _check_lent(self, start: int, size: int) -> None:
+    def _check_bounds(self, start: int, size: int) -> None:
         regions = Regions(self._memory())
         if size and regions.holding(start, start + size) is None:
             problem = f"The host code's access to {regions.miss(start, start + size)}."
@@ -242,11 +242,11 @@ class Cudart:
         _answer(value, answers[attribute])
 
     def cudaMemsetAsync(self, memory: int, value: int, size: int) -> None:
-        self._check_lent(memory, size)
+        self._check_bounds(memory, size)
         ctypes.memset(memory, value, size)
 
     def cudaMemcpyAsync(self, destination: int, source: int, size: int) -> None:
-        self._check_lent(destination, size)
+        self._check_bounds(destination, size)
         ctypes.memmove(destination, source, size)
 
     def cudaPeekAtLastError(self) -> int:

@@ -17,7 +17,7 @@ _FIXES = {
 
 
 class Fault(Exception):
-    """`thread` counts through the wave. Without it, the first active thread takes the blame."""
+    """`thread` counts through the wave. Without it, the first active thread is named."""
 
     def __init__(self, code: str, message: str, thread: int | None = None) -> None:
         super().__init__(message)

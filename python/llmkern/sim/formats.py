@@ -11,8 +11,8 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 Dtype: TypeAlias = np.dtype[Any]
 
-# What carries this many bytes unchanged. NumPy moves complex numbers faster than raw bytes.
-CARRIERS: dict[int, Dtype] = {
+# A type for moving this many bytes unchanged. NumPy moves complex numbers faster than raw bytes.
+RAW_DTYPES: dict[int, Dtype] = {
     size: np.dtype(code)
     for size, code in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16", 32: "V32"}.items()
 }
@@ -51,7 +51,7 @@ class Type:
 
     def widen(self, raw: Array) -> Array:
         """The elements in `raw` as float32, which is exact for those of one or two bytes."""
-        return self._values.take(raw.view(CARRIERS[self.element.itemsize]), mode="clip")
+        return self._values.take(raw.view(RAW_DTYPES[self.element.itemsize]), mode="clip")
 
     def round(self, exact: Array, mode: str = "rn") -> Array:
         """Round to this float type: to nearest, to zero (`rz`), down (`rm`) or up (`rp`)."""
@@ -68,7 +68,7 @@ class Type:
 
 
 def _types() -> dict[str, Type]:
-    types = [Type("pred", 1, np.dtype(bool)), Type("b128", 128, CARRIERS[16])]
+    types = [Type("pred", 1, np.dtype(bool)), Type("b128", 128, RAW_DTYPES[16])]
     for bits in (8, 16, 32, 64):
         for letter, code in (("b", "u"), ("u", "u"), ("s", "i")):
             types.append(Type(f"{letter}{bits}", bits, np.dtype(f"{code}{bits // 8}")))

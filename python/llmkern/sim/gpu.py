@@ -11,13 +11,14 @@ import numpy as np
 
 from llmkern.runtime.errors import LaunchError, RequestError, SimulationError
 from llmkern.runtime.targets import SMS, CudaVersion, Target
-from llmkern.sim.counters import Backlog, Launch, span
+from llmkern.sim.counters import Launch, UncountedAccesses, span
 from llmkern.sim.engine.geometry import Shape
 from llmkern.sim.engine.lanes import WARP
-from llmkern.sim.engine.memory import Regions
+from llmkern.sim.engine.regions import Regions
 from llmkern.sim.engine.scheduler import Scheduler
 from llmkern.sim.engine.steps import Decoded
-from llmkern.sim.engine.wave import Grid, Wave
+from llmkern.sim.engine.threads import Grid
+from llmkern.sim.engine.wave import Wave
 from llmkern.sim.formats import Array
 from llmkern.sim.instructions import decode
 from llmkern.sim.ptx import operands
@@ -53,7 +54,7 @@ class Gpu:
         self.driver: CudaVersion | None = None  # None is the driver of the variant's toolkit.
         self.capturing = False  # If true, what the capture of a graph forbids fails.
         self.launches: list[Launch] = []
-        self._backlog = Backlog()
+        self._uncounted = UncountedAccesses()
 
     def resident_blocks(self, kernel: Kernel, threads: int, dynamic_bytes: int) -> int:
         """On one multiprocessor, as far as it shows without knowing ptxas's registers."""
@@ -75,7 +76,7 @@ class Gpu:
         """
         if problem := next(self._refusals(kernel, shape, granted_bytes), None):
             raise LaunchError(f"sm{self.sm} refuses the launch: {problem}")
-        record = Launch(kernel, shape, self._backlog)
+        record = Launch(kernel, shape, self._uncounted)
         self.launches.append(record)
         if not self.execute:
             return

@@ -11,8 +11,8 @@ from llmkern.sim.formats import Array
 from llmkern.sim.ptx.names import Register
 
 
-class Loans(dict[Register, Array]):
-    """For each lent register, the time in each warp's queue at which it comes back."""
+class InFlightRegisters(dict[Register, Array]):
+    """For each such register, the time in each warp's queue at which its wgmma ends."""
 
     def __init__(self, queue: Queue) -> None:
         super().__init__()
@@ -20,9 +20,9 @@ class Loans(dict[Register, Array]):
         self._never = np.zeros_like(queue.now)
         self._cleared = self._never, self._never  # The last times and warps that passed `check`.
 
-    def lend(self, registers: Iterable[Register], warps: Array, until: Array | None = None) -> None:
+    def add(self, registers: Iterable[Register], warps: Array, until: Array | None = None) -> None:
         until = self._queue.now if until is None else until
-        # Registers lent together share one array, so few are made.
+        # Registers added together share one array, so few are made.
         renewed: dict[int, tuple[Array, Array]] = {}
         for register in registers:
             old = self.get(register, self._never)
@@ -34,7 +34,7 @@ class Loans(dict[Register, Array]):
 
     def follow_move(self, source: Register, destination: Register, warps: Array) -> None:
         """nvcc renames with `mov`, which ptxas removes, so a move is no use of the value."""
-        self.lend([destination], warps, self.get(source, self._never))
+        self.add([destination], warps, self.get(source, self._never))
 
     def check(self, registers: Iterable[Register], warps: Array) -> None:
         for register in registers:
@@ -46,8 +46,8 @@ class Loans(dict[Register, Array]):
                 raise Fault("missing-wait", problem, int(warps[late.argmax()]) * WARP)
             self._cleared = until, warps
 
-    def forget_returned(self) -> None:
+    def drop_finished(self) -> None:
         times = {id(until): until for until in self.values()}
-        returned = {key for key, until in times.items() if (until <= self._queue.finished).all()}
-        for register in [register for register, until in self.items() if id(until) in returned]:
+        finished = {key for key, until in times.items() if (until <= self._queue.finished).all()}
+        for register in [register for register, until in self.items() if id(until) in finished]:
             del self[register]

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llmkern.sim.engine.lanes import WARP
+from llmkern.sim.engine.threads import Threads
 from llmkern.sim.faults import Fault
 from llmkern.sim.formats import Array
 
-if TYPE_CHECKING:
-    from llmkern.sim.engine.wave import Wave
-
 
 @dataclass
-class Meeting:
+class Phase:
     """One use of a barrier, from its first arrival to its last."""
 
     blocks: range
@@ -24,17 +21,17 @@ class Meeting:
     clocks: list[Array] = field(default_factory=list)
     waiting: list[int] = field(default_factory=list)
     voters: int = 0
-    ayes: int = 0
+    true_votes: int = 0
     joined: Array | None = None
 
 
 class Barriers:
-    def __init__(self, wave: Wave, *, across_cluster: bool) -> None:
+    def __init__(self, wave: Threads, *, across_cluster: bool) -> None:
         self._wave = wave
         self._span = wave.geometry.cluster_blocks if across_cluster else 1
-        self._open: dict[tuple[int, int], Meeting] = {}
+        self._open: dict[tuple[int, int], Phase] = {}
         self.blocked = np.zeros(wave.geometry.warps, bool)
-        self.meeting_of: dict[int, Meeting] = {}  # The latest that each warp waits for.
+        self.phase_of: dict[int, Phase] = {}  # The latest that each warp waits for.
 
     def arrive(
         self,
@@ -44,28 +41,28 @@ class Barriers:
         threads: int | None = None,
         *,
         waits: bool = True,
-    ) -> Meeting:
+    ) -> Phase:
         first = warp // self._wave.geometry.block_warps // self._span * self._span
-        meeting = self._open.get((first, name))
-        if meeting is None:
+        phase = self._open.get((first, name))
+        if phase is None:
             self._check(warp, name, threads)
-            meeting = self._open[first, name] = Meeting(range(first, first + self._span), threads)
-        elif meeting.threads != threads and self._expected(meeting) * WARP != (
+            phase = self._open[first, name] = Phase(range(first, first + self._span), threads)
+        elif phase.threads != threads and self._expected(phase) * WARP != (
             threads or self._wave.geometry.block_threads
         ):
             problem = f"barrier {name} is already gathering another number of threads"
             raise Fault("illegal", problem, warp * WARP)
-        meeting.clocks.append(clock)
+        phase.clocks.append(clock)
         if waits:
-            meeting.waiting.append(warp)
-            self.meeting_of[warp] = meeting
+            phase.waiting.append(warp)
+            self.phase_of[warp] = phase
             self.blocked[warp] = True
         self._try_to_close(first, name)
-        return meeting
+        return phase
 
     def leave(self, warps: Array) -> None:
         """Let warps that are no longer blocked learn what the others did before arriving."""
-        clocks = [self.meeting_of[warp].joined for warp in warps.tolist()]
+        clocks = [self.phase_of[warp].joined for warp in warps.tolist()]
         self._wave.clocks.acquire(warps, np.array(clocks))
 
     def recount(self) -> None:
@@ -74,25 +71,25 @@ class Barriers:
             self._try_to_close(*key)
 
     def describe(self, warp: int) -> str:
-        meeting = self.meeting_of[warp]
-        return f"{len(meeting.clocks)} of {self._expected(meeting)} warps have arrived"
+        phase = self.phase_of[warp]
+        return f"{len(phase.clocks)} of {self._expected(phase)} warps have arrived"
 
-    def _expected(self, meeting: Meeting) -> int:
-        if meeting.threads is not None:
-            return meeting.threads // WARP
-        return sum(self._wave.live_warps[meeting.blocks.start : meeting.blocks.stop].tolist())
+    def _expected(self, phase: Phase) -> int:
+        if phase.threads is not None:
+            return phase.threads // WARP
+        return sum(self._wave.live_warps[phase.blocks.start : phase.blocks.stop].tolist())
 
     def _try_to_close(self, first: int, name: int) -> None:
-        meeting = self._open[first, name]
-        if len(meeting.clocks) < self._expected(meeting):
+        phase = self._open[first, name]
+        if len(phase.clocks) < self._expected(phase):
             return
-        if meeting.threads is None:
+        if phase.threads is None:
             # An exit counts as an arrival.
             size = self._wave.geometry.block_warps
-            warps = slice(meeting.blocks.start * size, meeting.blocks.stop * size)
-            meeting.clocks += list(self._wave.clocks.seen[warps][self._wave.live.bits[warps] == 0])
-        meeting.joined = np.array(meeting.clocks).max(0)
-        self.blocked[meeting.waiting] = False
+            warps = slice(phase.blocks.start * size, phase.blocks.stop * size)
+            phase.clocks += list(self._wave.clocks.seen[warps][self._wave.live.bits[warps] == 0])
+        phase.joined = np.array(phase.clocks).max(0)
+        self.blocked[phase.waiting] = False
         del self._open[first, name]
 
     def _check(self, warp: int, name: int, threads: int | None) -> None:

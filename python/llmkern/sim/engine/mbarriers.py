@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llmkern.sim.engine.clocks import MBARRIER, Stamp
 from llmkern.sim.engine.lanes import WARP
+from llmkern.sim.engine.memory import Memory
+from llmkern.sim.engine.threads import Threads
 from llmkern.sim.faults import Fault
 from llmkern.sim.formats import Array
-
-if TYPE_CHECKING:
-    from llmkern.sim.engine.wave import Wave
 
 _LIMIT = 1 << 20  # Of both counts.
 
@@ -29,7 +27,7 @@ class Mbarrier:
         self._bytes = 0
         self._column: int | None = None
         self._gathered = np.zeros_like(self._clocks.seen[warp])
-        self.completed = self._gathered.copy()  # What waiting for the last phase teaches.
+        self.completed = self._gathered.copy()  # The clock that a wait for the last phase gets.
         self.phase = owner.phases[index >> 3] = 0
         self._creator = int(self._clocks.own[warp])
         self._created = int(self._clocks.seen[warp, self._creator])
@@ -79,7 +77,7 @@ class Mbarrier:
 
     def __str__(self) -> str:
         return (
-            f"the mbarrier at {self._owner.wave.memory.describe_shared(self._index)} (phase "
+            f"the mbarrier at {self._owner.memory.describe_shared(self._index)} (phase "
             f"{self.phase} lacks {self._pending} of {self._arrivals} arrivals "
             f"and {self._bytes} bytes)"
         )
@@ -88,9 +86,10 @@ class Mbarrier:
 class Mbarriers:
     """A wave's mbarriers, by their index in its shared memory."""
 
-    def __init__(self, wave: Wave) -> None:
+    def __init__(self, wave: Threads, memory: Memory) -> None:
         self.wave = wave
-        self.phases = np.full(wave.memory.shared.size >> 3, -1, np.int32)
+        self.memory = memory
+        self.phases = np.full(memory.shared.size >> 3, -1, np.int32)
         self._barriers: dict[int, Mbarrier] = {}
 
     def create(self, index: int, arrivals: int, warp: int) -> None:
@@ -102,7 +101,7 @@ class Mbarriers:
 
     def get(self, index: int, warp: int) -> Mbarrier:
         if index not in self._barriers:
-            where = self.wave.memory.describe_shared(index)
+            where = self.memory.describe_shared(index)
             raise Fault("illegal", f"no mbarrier has been initialised at {where}", warp * WARP)
         barrier = self._barriers[index]
         barrier.check_initialised(warp)

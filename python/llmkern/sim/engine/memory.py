@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from llmkern.sim.engine.clocks import Stamp
+from llmkern.sim.engine.access import Access, check_alignment
 from llmkern.sim.engine.races import ATOMIC, READ, WRITE, RaceDetector
+from llmkern.sim.engine.threads import Threads
 from llmkern.sim.faults import Fault
-from llmkern.sim.formats import CARRIERS, POISON, Array
+from llmkern.sim.formats import POISON, RAW_DTYPES, Array
 from llmkern.sim.ptx.module import SHARED_START
-
-if TYPE_CHECKING:
-    from llmkern.sim.engine.wave import Wave
 
 # Global addresses are the host's own, which stay below these windows.
 WINDOW_SHIFT = 48
@@ -26,65 +21,6 @@ WINDOWS = {"global": 0, "shared": 1 << WINDOW_SHIFT, "local": 2 << WINDOW_SHIFT}
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 _EVERY = slice(None)
-
-
-class Regions:
-    """The stretches of host memory that stand for the GPU's."""
-
-    def __init__(self, spans: Iterable[tuple[int, int]]) -> None:
-        self.starts: list[int] = []
-        self.ends: list[int] = []
-        for start, end in sorted(span for span in spans if span[0] < span[1]):
-            if self.ends and start <= self.ends[-1]:
-                self.ends[-1] = max(self.ends[-1], end)
-            else:
-                self.starts.append(start)
-                self.ends.append(end)
-        # Rounded outwards, which stays within the page, so that they can be viewed at any width.
-        self.origins = [start & -32 for start in self.starts]
-        self.bytes = [
-            np.asarray((ctypes.c_uint8 * (end + -end % 32 - origin)).from_address(origin))
-            for origin, end in zip(self.origins, self.ends, strict=True)
-        ]
-
-    def holding(self, start: int, end: int) -> int | None:
-        region = bisect_right(self.starts, start) - 1
-        return region if region >= 0 and end <= self.ends[region] else None
-
-    def read(self, start: int, size: int) -> bytes:
-        if self.holding(start, start + size) is None:
-            raise Fault("out-of-bounds", f"a read from {self.miss(start, start + size)}")
-        return ctypes.string_at(start, size)
-
-    def miss(self, start: int, end: int) -> str:
-        """Where a stretch that no region holds lies."""
-        gaps = [
-            (end - last, "ends", "past the end", last - first)
-            if end > last
-            else (first - start, "begins", "before the start", last - first)
-            for first, last in zip(self.starts, self.ends, strict=True)
-        ]
-        gap, verb, side, size = min(gaps)
-        return f"global address {start:#x} {verb} {gap} bytes {side} of a tensor of {size} bytes"
-
-
-@dataclass(slots=True)
-class Access:
-    """One instruction's accesses: `threads[i]` touches `width` bytes at `addresses[i]`."""
-
-    addresses: Array
-    threads: Array
-    width: int
-    stamp: Stamp | None = None  # Set for asynchronous accesses.
-    synchronises: bool = False  # Volatile and acquiring accesses are meant to race.
-
-    def part(self, chosen: Array) -> Access:
-        return replace(self, addresses=self.addresses[chosen], threads=self.threads[chosen])
-
-    def fault(self, code: str, culprits: Array, problem: Callable[[int], str]) -> Fault:
-        at = int(culprits.argmax())
-        message = f"an access of {self.width} bytes at {problem(int(self.addresses[at]))}"
-        return Fault(code, message, int(self.threads[at]))
 
 
 class Part(NamedTuple):
@@ -96,7 +32,7 @@ class Part(NamedTuple):
 
 
 class Memory:
-    def __init__(self, wave: Wave, shared_bytes: int, local_bytes: int) -> None:
+    def __init__(self, wave: Threads, shared_bytes: int, local_bytes: int) -> None:
         self._wave = wave
         self.shared_bytes = shared_bytes
         self._local_bytes = local_bytes
@@ -114,7 +50,7 @@ class Memory:
         parts = list(self._parts(space, access, READ))
         if len(parts) == 1:
             return parts[0].cells.take(parts[0].at)
-        values = np.empty(len(access.threads), CARRIERS[access.width])
+        values = np.empty(len(access.threads), RAW_DTYPES[access.width])
         for cells, index, which in parts:
             values[which] = cells.take(index)
         return values
@@ -126,7 +62,7 @@ class Memory:
 
     def update(self, space: str, access: Access, change: Callable[[Array, Array], Array]) -> Array:
         """Atomically, in thread order. `change` gets old values and their accesses' positions."""
-        found = np.empty(len(access.threads), CARRIERS[access.width])
+        found = np.empty(len(access.threads), RAW_DTYPES[access.width])
         for cells, index, which in self._parts(space, access, ATOMIC):
             positions = np.arange(len(found))[which]
             order = index.argsort(kind="stable")
@@ -180,7 +116,7 @@ class Memory:
             groups = [(region, found == region) for region in np.unique(found).tolist()]
         for region, which in groups:
             index = (addresses[which] - regions.origins[region]) >> width.bit_length() - 1
-            yield Part(regions.bytes[region].view(CARRIERS[width]), index, which)
+            yield Part(regions.bytes[region].view(RAW_DTYPES[width]), index, which)
 
     def _local_part(self, access: Access) -> Part:
         outside = (access.addresses < 0) | (access.addresses > self._local_bytes - access.width)
@@ -191,14 +127,14 @@ class Memory:
                 lambda at: f"local offset {at} is outside the thread's {self._local_bytes} bytes",
             )
         index = (access.threads * self._frame + access.addresses) // access.width
-        return Part(self._local.view(CARRIERS[access.width]), index, _EVERY)
+        return Part(self._local.view(RAW_DTYPES[access.width]), index, _EVERY)
 
     def _shared_part(
         self, space: str, access: Access, kind: str, values: Array | None
     ) -> Iterator[Part]:
         wave, width = self._wave, access.width
         index = self.shared_index(access, remote=space == "shared::cluster")
-        part = Part(self.shared.view(CARRIERS[width]), index >> width.bit_length() - 1, _EVERY)
+        part = Part(self.shared.view(RAW_DTYPES[width]), index >> width.bit_length() - 1, _EVERY)
         wave.note_shared(kind, access)
         if access.synchronises:
             yield part
@@ -253,19 +189,10 @@ class Memory:
         return f"shared offset {index % self.stride - SHARED_START}"
 
 
-def check_alignment(access: Access, alignment: int) -> None:
-    if int(np.bitwise_or.reduce(access.addresses)) & alignment - 1:
-        raise access.fault(
-            "misaligned",
-            access.addresses & alignment - 1 != 0,
-            lambda address: f"{address:#x} is not aligned to {alignment} bytes",
-        )
-
-
 def _differ(part: Part, values: Array) -> Array:
     """Whether memory differs from `values`, bit by bit."""
     current = part.cells.take(part.at)
     if values.itemsize <= 8:
         return np.asarray(current != values)
     halves: Array = current.view(np.uint64) != values.view(np.uint64)
-    return halves.view(CARRIERS[values.itemsize // 8]).astype(bool)
+    return halves.view(RAW_DTYPES[values.itemsize // 8]).astype(bool)

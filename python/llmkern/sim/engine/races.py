@@ -1,8 +1,8 @@
 """Finding two accesses to the same bytes that nothing puts in order.
 
-A ledger holds, for each cell of memory, its last write, or the last read by each agent. There is
-one ledger for each width of access, so that 16-byte traffic never pays for byte-sized cells. An
-access goes into the ledger of its width, and is checked against all that have entries nearby.
+A history holds, for each cell of memory, its last write, or the last read by each agent. There is
+one history for each width of access, so that 16-byte traffic never pays for byte-sized cells. An
+access goes into the history of its width, and is checked against all that have entries nearby.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _ACTORS = {PLAIN: "", COPY: "a cp.async of ", BULK: "a bulk store of ", TENSOR: 
 
 
 @dataclass
-class _Ledger:
+class _History:
     kind: str
     width: int
     group: int  # Of the agents that read. Any agent may be a writer.
@@ -50,8 +50,8 @@ class RaceDetector:
         self._clocks = clocks
         self._size = size
         self._describe = describe
-        self._ledgers: dict[tuple[str, int, int], _Ledger] = {}
-        self._present = np.zeros((size >> _PAGE_SHIFT) + 1, np.uint32)  # A bit for each ledger.
+        self._histories: dict[tuple[str, int, int], _History] = {}
+        self._present = np.zeros((size >> _PAGE_SHIFT) + 1, np.uint32)  # A bit for each history.
 
     def note(
         self,
@@ -69,32 +69,32 @@ class RaceDetector:
         pages = index >> _PAGE_SHIFT
         present = self._present.take(pages)
         nearby = int(np.bitwise_or.reduce(present, None))
-        for ledger in self._ledgers.values():
-            if not nearby & ledger.bit:
+        for history in self._histories.values():
+            if not nearby & history.bit:
                 continue
-            if ledger.kind == WRITE:
-                self._check_writes(ledger, kind, index, width, stamp, changes)
-                if kind == WRITE and ledger.width < width:
+            if history.kind == WRITE:
+                self._check_writes(history, kind, index, width, stamp, changes)
+                if kind == WRITE and history.width < width:
                     # What is overwritten no longer needs a proxy fence.
-                    ledger.times.reshape(-1, width // ledger.width)[index // width] = 0
-            elif ledger.kind != kind:
-                self._check_reads(ledger, kind, index, width, stamp)
+                    history.times.reshape(-1, width // history.width)[index // width] = 0
+            elif history.kind != kind:
+                self._check_reads(history, kind, index, width, stamp)
 
-        ledger = self._ledger(kind, width, stamp.group)
-        self._present[pages] = present | ledger.bit
+        history = self._history(kind, width, stamp.group)
+        self._present[pages] = present | history.bit
         cells = index >> width.bit_length() - 1
         if kind == WRITE:
-            ledger.times[cells], ledger.agents[cells] = stamp.time, stamp.agent
-            ledger.lines[cells] = line
+            history.times[cells], history.agents[cells] = stamp.time, stamp.agent
+            history.lines[cells] = line
         else:
             columns = self._clocks.width
-            ledger.times.ravel()[cells * columns + (stamp.agent - stamp.group * columns)] = (
+            history.times.ravel()[cells * columns + (stamp.agent - stamp.group * columns)] = (
                 stamp.time
             )
 
     def check_overwritten(self, index: Array, width: int, stamp: Stamp, lost: Array) -> None:
         """After a store: `lost` marks the values that another thread of the same store replaced."""
-        winners = self._ledger(WRITE, width, PLAIN).agents[index // width]
+        winners = self._history(WRITE, width, PLAIN).agents[index // width]
         if (clashes := lost & (winners != stamp.agent)).any():
             at = int(clashes.argmax())
             raise Fault(
@@ -104,26 +104,26 @@ class RaceDetector:
                 int(stamp.warp[at]) * WARP,
             )
 
-    def _ledger(self, kind: str, width: int, group: int) -> _Ledger:
+    def _history(self, kind: str, width: int, group: int) -> _History:
         key = kind, width, PLAIN if kind == WRITE else group
-        if key not in self._ledgers:
+        if key not in self._histories:
             cells = self._size // width
             times = np.zeros(cells if kind == WRITE else (cells, self._clocks.width), np.int32)
             agents, lines = np.zeros((2, cells * (kind == WRITE)), np.int32)
-            self._ledgers[key] = _Ledger(*key, 1 << len(self._ledgers), times, agents, lines)
-        return self._ledgers[key]
+            self._histories[key] = _History(*key, 1 << len(self._histories), times, agents, lines)
+        return self._histories[key]
 
     def _check_writes(
         self,
-        ledger: _Ledger,
+        history: _History,
         kind: str,
         index: Array,
         width: int,
         stamp: Stamp,
         changes: Array | None,
     ) -> None:
-        agents = ledger.look_up(ledger.agents, index, width)
-        times = ledger.look_up(ledger.times, index, width)
+        agents = history.look_up(history.agents, index, width)
+        times = history.look_up(history.times, index, width)
         entries = (stamp.warp * stamp.seen.shape[1])[..., None] + agents
         unordered = stamp.seen.take(entries) < times
         columns = self._clocks.width
@@ -140,7 +140,7 @@ class RaceDetector:
 
         at = tuple(np.argwhere(unordered)[0])
         agent, warp = int(agents[at]), int(np.broadcast_to(stamp.warp, index.shape)[at[:-1]])
-        line = ledger.look_up(ledger.lines, index, width)[at]
+        line = history.look_up(history.lines, index, width)[at]
         first = warp - warp % columns
         awaited = self._clocks.seen[first : first + columns, agent].max() >= times[at]
         in_flight = agent >= MBARRIER * columns or (agent >= columns and not awaited)
@@ -154,18 +154,18 @@ class RaceDetector:
         )
 
     def _check_reads(
-        self, ledger: _Ledger, kind: str, index: Array, width: int, stamp: Stamp
+        self, history: _History, kind: str, index: Array, width: int, stamp: Stamp
     ) -> None:
-        first = ledger.group * self._clocks.width
+        first = history.group * self._clocks.width
         known = stamp.seen[:, first : first + self._clocks.width].take(stamp.warp, 0)
-        unordered = ledger.look_up(ledger.times, index, width) > known[..., None, :]
+        unordered = history.look_up(history.times, index, width) > known[..., None, :]
         if unordered.any():
             *access, _, column = np.argwhere(unordered)[0]
-            plain = ledger.group == PLAIN
+            plain = history.group == PLAIN
             raise Fault(
                 "race" if plain else "buffer-in-use",
                 f"this {kind} of {self._describe(int(index[tuple(access)]))} follows a "
-                f"{ledger.kind} by {self._name(first + int(column))} with no "
+                f"{history.kind} by {self._name(first + int(column))} with no "
                 f"{'barrier' if plain else 'wait and barrier'} between them",
                 int(np.broadcast_to(stamp.warp, index.shape)[tuple(access)]) * WARP,
             )

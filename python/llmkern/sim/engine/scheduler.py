@@ -1,7 +1,7 @@
 """Running a wave to its end.
 
-Threads at the same step form a strand. The strand that is furthest behind runs until it blocks or
-passes another, so strands that parted merge again. With a seed, a random half of the warps is held
+Threads at the same step form a group. The group that is furthest behind runs until it blocks or
+passes another, so groups that parted merge again. With a seed, a random half of the warps is held
 back until the rest are blocked, again and again.
 """
 
@@ -20,7 +20,7 @@ from llmkern.sim.faults import Fault
 STEP_LIMIT = 10_000_000
 
 
-class Strands(dict[int, Lanes]):
+class Groups(dict[int, Lanes]):
     def add(self, position: int, lanes: Lanes) -> None:
         if lanes:
             self[position] = lanes | self.get(position)
@@ -34,10 +34,10 @@ class Scheduler:
         self._nodes = wave.grid.kernel.nodes
         self._decoded = decoded
         self._random = random
-        self._ready = Strands({0: wave.live})
-        self._held = Strands()
-        self._gathering = Strands()
-        self._waiting = Strands()
+        self._ready = Groups({0: wave.live})
+        self._held = Groups()
+        self._gathering = Groups()
+        self._waiting = Groups()
         self._steps = 0
         self._timeouts = 0, 0  # A value of the wave's progress, and the timeouts since.
 
@@ -48,8 +48,8 @@ class Scheduler:
                     self._hold_back(self._random)
                 while self._ready:
                     position = min(self._ready)
-                    self._run_strand(position, self._ready.pop(position))
-                self._ready, self._held = self._held, Strands()
+                    self._run_group(position, self._ready.pop(position))
+                self._ready, self._held = self._held, Groups()
                 self._wake()
         except Fault as fault:
             raise self._locate(fault) from None
@@ -57,15 +57,15 @@ class Scheduler:
     def _hold_back(self, random: Random) -> None:
         geometry = self._wave.geometry
         together = random.choice((1, 4, geometry.block_warps))
-        coins = np.array([random.random() < 0.5 for _ in range(geometry.warps)])
-        chosen = coins[np.arange(geometry.warps) // together]
+        drawn = np.array([random.random() < 0.5 for _ in range(geometry.warps)])
+        chosen = drawn[np.arange(geometry.warps) // together]
         for position, lanes in list(self._ready.items()):
             del self._ready[position]
             running = lanes.of_warps(chosen)
             self._ready.add(position, running)
             self._held.add(position, lanes - running)
 
-    def _run_strand(self, position: int, lanes: Lanes) -> None:
+    def _run_group(self, position: int, lanes: Lanes) -> None:
         wave, nodes, decoded, ready = self._wave, self._nodes, self._decoded, self._ready
         counts = wave.grid.record.executed
         ahead = min(ready, default=len(nodes))
@@ -81,7 +81,7 @@ class Scheduler:
             counts[position] += warps
             self._steps += 1
             if wave.accumulators:
-                self._check_loans(step)
+                self._check_in_flight(step)
             effect = step.effect
             chosen = wave.active = lanes.where(step.guard(wave)) if step.guard else lanes
             if not chosen.count:
@@ -106,13 +106,13 @@ class Scheduler:
     def _passes_at_once(self, effect: Blocking, lanes: Lanes) -> bool:
         return effect.ready is None and lanes.whole_warps and effect.members != "warpgroup"
 
-    def _check_loans(self, step: Decoded) -> None:
+    def _check_in_flight(self, step: Decoded) -> None:
         wave = self._wave
         if not wave.accumulators.keys().isdisjoint(step.reads):
             wave.accumulators.check(step.reads, wave.active.warps)
-        for loans in (wave.accumulators, wave.mma_inputs):
-            if not loans.keys().isdisjoint(step.writes):
-                loans.check(step.writes, wave.active.warps)
+        for in_flight in (wave.accumulators, wave.mma_inputs):
+            if not in_flight.keys().isdisjoint(step.writes):
+                in_flight.check(step.writes, wave.active.warps)
 
     def _check_step_limit(self) -> None:
         if self._steps > STEP_LIMIT:
@@ -171,7 +171,7 @@ class Scheduler:
         timeouts = timeouts + 1 if progress == self._wave.progress else 1
         self._timeouts = self._wave.progress, timeouts
         for position, lanes in list(self._waiting.items()):
-            if self._enter(position, lanes).patience >= timeouts:
+            if self._enter(position, lanes).max_timeouts >= timeouts:
                 self._pass(position, self._waiting.pop(position), timed_out=True)
         if not self._ready:
             raise self._deadlock()
@@ -182,12 +182,12 @@ class Scheduler:
         cluster = np.arange(geometry.warps) // geometry.cluster_warps
         stuck = cluster == cluster[wave.live.warps[0]]
         lines = []
-        for strands in (self._gathering, self._waiting):
-            for position, lanes in strands.items():
+        for groups in (self._gathering, self._waiting):
+            for position, lanes in groups.items():
                 if lanes := lanes.of_warps(stuck):
                     effect = self._enter(position, lanes)
                     reason = "the other threads of its warp or warpgroup never come"
-                    if strands is self._waiting:
+                    if groups is self._waiting:
                         assert effect.describe
                         reason = effect.describe(wave, int(lanes.threads[0]))
                     warps = ", ".join(map(wave.clocks.name, wave.clocks.own[lanes.warps].tolist()))

@@ -27,9 +27,9 @@ class Blocking:
     members: Literal["warp", "warpgroup"] | Reader | None = None  # A reader gives lane masks.
     arrive: Action | None = None
     ready: Reader | None = None
-    # When nothing else can move, a wait with patience times out, as a poll does. After this many
-    # timeouts with no progress anywhere, it is a deadlock.
-    patience: int = 0
+    # When nothing else can move, a wait times out, as a poll does. After this many timeouts with no
+    # progress anywhere, it is a deadlock.
+    max_timeouts: int = 0
     describe: Callable[[Wave, int], str] | None = None  # What a thread is waiting for.
 
 

@@ -2,40 +2,22 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from llmkern.sim.counters import Launch
-from llmkern.sim.engine.accumulators import Loans
+from llmkern.sim.engine.accumulators import InFlightRegisters
 from llmkern.sim.engine.barriers import Barriers
-from llmkern.sim.engine.clocks import Clocks
-from llmkern.sim.engine.geometry import Geometry, Shape
+from llmkern.sim.engine.geometry import Geometry
 from llmkern.sim.engine.lanes import Lanes
 from llmkern.sim.engine.mbarriers import Mbarriers
-from llmkern.sim.engine.memory import RANK_SHIFT, Access, Memory, Regions
+from llmkern.sim.engine.memory import RANK_SHIFT, Memory
 from llmkern.sim.engine.tensor_memory import TensorMemory
+from llmkern.sim.engine.threads import Grid, Threads
 from llmkern.sim.faults import Fault
 from llmkern.sim.formats import POISON, Array, raw
-from llmkern.sim.ptx.body import Statement
-from llmkern.sim.ptx.module import Kernel
 from llmkern.sim.ptx.names import Register, Variable
-
-
-@dataclass(frozen=True)
-class Grid:
-    """What the waves of one launch share."""
-
-    kernel: Kernel
-    shape: Shape
-    regions: Regions
-    addresses: dict[Variable, int]  # Each in its own space.
-    parameters: int  # The global address at which the space of parameters lies.
-    unstarted: deque[int]  # Clusters, which a running one may take over.
-    record: Launch
 
 
 class Registers(dict[Register, Array]):
@@ -59,39 +41,27 @@ class Registers(dict[Register, Array]):
         return value
 
 
-class Wave:
-    statement: Statement  # The one being executed.
-
+class Wave(Threads):
     def __init__(self, grid: Grid, clusters: list[int]) -> None:
+        super().__init__(grid, clusters)
         kernel = grid.kernel
-        self.grid = grid
-        self.regions = grid.regions
-        self.geometry = Geometry(grid.shape, clusters)
-        self.live = self.active = Lanes(self.geometry.exists)
-        self.live_warps = np.full(self.geometry.blocks, self.geometry.block_warps)
-        self.progress = 0  # Grows with whatever could end another thread's wait.
         self.idle_polls = 0, 0  # A value of `progress`, and the polls of memory made since.
         self.registers = Registers(self.geometry)
-        self.clocks = Clocks(self.geometry, mbarriers="mbarrier" in kernel.text)
         shared_bytes = kernel.static_shared_bytes + grid.shape.shared_bytes
         self.memory = Memory(self, shared_bytes, kernel.local_bytes)
         self.barriers = Barriers(self, across_cluster=False)
         self.cluster_barrier = Barriers(self, across_cluster=True)
-        self.accumulators = Loans(self.clocks.warpgroup_mmas)
-        self.mma_inputs = Loans(self.clocks.warpgroup_mmas)
+        self.accumulators = InFlightRegisters(self.clocks.warpgroup_mmas)
+        self.mma_inputs = InFlightRegisters(self.clocks.warpgroup_mmas)
         self.register_counts = np.zeros(self.geometry.warps, int)  # 0 until `setmaxnreg`.
 
     @cached_property
     def mbarriers(self) -> Mbarriers:
-        return Mbarriers(self)
+        return Mbarriers(self, self.memory)
 
     @cached_property
     def tensor_memory(self) -> TensorMemory:
         return TensorMemory(self.clocks, self.geometry.blocks)
-
-    @property
-    def line(self) -> int:
-        return self.statement.line
 
     def address_of(self, variable: Variable) -> Array:
         address = self.grid.addresses[variable]
@@ -139,11 +109,3 @@ class Wave:
         self.progress += 1
         self.barriers.recount()
         self.cluster_barrier.recount()
-
-    def note_global(self, kind: str, access: Access, size: int | None = None) -> None:
-        if self.grid.shape.overlaps_previous:
-            self.clocks.check_after_previous_launch(access.threads)
-        self.grid.record.note(self.statement, "global", kind, access, size)
-
-    def note_shared(self, kind: str, access: Access) -> None:
-        self.grid.record.note(self.statement, "shared", kind, access)

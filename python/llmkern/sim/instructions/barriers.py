@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from llmkern.sim.engine.barriers import Meeting
+from llmkern.sim.engine.barriers import Phase
 from llmkern.sim.engine.lanes import WARP, lane_bits
 from llmkern.sim.engine.steps import Action, Blocking, nothing
 from llmkern.sim.engine.wave import Wave
@@ -12,10 +12,10 @@ from llmkern.sim.formats import PRED, U32, Array
 from llmkern.sim.instructions.loads import SCOPES
 from llmkern.sim.instructions.operation import Operation, decodes
 
-_TALLIES: dict[str, Callable[[Meeting], int]] = {
-    "popc": lambda meeting: meeting.ayes,
-    "and": lambda meeting: meeting.ayes == meeting.voters,
-    "or": lambda meeting: meeting.ayes > 0,
+_TALLIES: dict[str, Callable[[Phase], int]] = {
+    "popc": lambda phase: phase.true_votes,
+    "and": lambda phase: phase.true_votes == phase.voters,
+    "or": lambda phase: phase.true_votes > 0,
 }
 
 
@@ -34,12 +34,10 @@ def block_barrier(op: Operation) -> Blocking:
     return _waiting(run, nothing) if mode == "sync" else Blocking(run, "warp")
 
 
-def _arrival(
-    op: Operation, name: str, count: str, *, waits: bool
-) -> Callable[[Wave], list[Meeting]]:
+def _arrival(op: Operation, name: str, count: str, *, waits: bool) -> Callable[[Wave], list[Phase]]:
     read_name, read_count = op.source(name, U32), op.source(count, U32) if count else None
 
-    def arrive(wave: Wave) -> list[Meeting]:
+    def arrive(wave: Wave) -> list[Phase]:
         warps, leaders = wave.active.warps, wave.active.leaders
         names = read_name(wave).take(leaders).tolist()
         counts = read_count(wave).take(leaders).tolist() if read_count else [None] * len(warps)
@@ -70,15 +68,15 @@ def _voting_barrier(op: Operation) -> Blocking:
     write, vote = op.sink(destination, kind), op.source(condition, PRED)
 
     def arrive(wave: Wave) -> None:
-        voters, ayes = wave.active.bits, lane_bits(vote(wave) & wave.active.mask)
-        for warp, meeting in zip(wave.active.warps, join(wave), strict=True):
-            meeting.voters += int(voters[warp]).bit_count()
-            meeting.ayes += int(ayes[warp]).bit_count()
+        voters, true_votes = wave.active.bits, lane_bits(vote(wave) & wave.active.mask)
+        for warp, phase in zip(wave.active.warps, join(wave), strict=True):
+            phase.voters += int(voters[warp]).bit_count()
+            phase.true_votes += int(true_votes[warp]).bit_count()
 
     def finish(wave: Wave) -> None:
         results: Array = np.zeros(wave.geometry.warps, kind.element)
         for warp in wave.active.warps.tolist():
-            results[warp] = tally(wave.barriers.meeting_of[warp])
+            results[warp] = tally(wave.barriers.phase_of[warp])
         write(wave, results.repeat(WARP))
 
     return _waiting(arrive, finish)

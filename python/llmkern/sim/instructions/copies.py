@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from llmkern.sim.engine.memory import Access, check_alignment
+from llmkern.sim.engine.access import Access, check_alignment
 from llmkern.sim.engine.races import READ
 from llmkern.sim.engine.steps import Action, Reader
 from llmkern.sim.engine.wave import Wave
 from llmkern.sim.faults import Fault
-from llmkern.sim.formats import CARRIERS, PRED, U32, Array
+from llmkern.sim.formats import PRED, RAW_DTYPES, U32, Array
 from llmkern.sim.instructions.loads import CACHE_HINTS, without_cache_policy
 from llmkern.sim.instructions.operation import Operation, decodes
 from llmkern.sim.ptx.names import Register
@@ -49,7 +49,7 @@ def _read(wave: Wave, access: Access, counts: Array) -> Array:
         return wave.memory.load("global", access)
     if counts.max() > access.width:
         raise Fault("illegal", f"a copy of {access.width} bytes cannot read {counts.max()}")
-    values = np.zeros(len(counts), CARRIERS[access.width])
+    values = np.zeros(len(counts), RAW_DTYPES[access.width])
     if whole.any():
         values[whole] = wave.memory.load("global", access.part(whole))
     if (partial := ~whole & (counts > 0)).any():

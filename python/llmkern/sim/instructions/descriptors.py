@@ -10,7 +10,7 @@ from llmkern.sim.engine.clocks import Stamp
 from llmkern.sim.engine.races import READ
 from llmkern.sim.engine.wave import Wave
 from llmkern.sim.faults import Fault, unsupported
-from llmkern.sim.formats import CARRIERS, Array, Type
+from llmkern.sim.formats import RAW_DTYPES, Array, Type
 from llmkern.sim.ptx.module import SHARED_START
 
 _FIELD = (1 << 14) - 1
@@ -66,7 +66,7 @@ def read_operand(
         raise Fault("out-of-bounds", problem)
     chunks += (blocks * (memory.stride // 16))[:, None, None]
     memory.races.note(READ, chunks << 4, 16, stamp, wave.line)
-    values = kind.widen(memory.shared.view(CARRIERS[16]).take(chunks))
+    values = kind.widen(memory.shared.view(RAW_DTYPES[16]).take(chunks))
     if layout.mn_major:
         return values.reshape(len(starts), -1, rows).transpose(0, 2, 1)
     return values.reshape(len(starts), rows, -1)

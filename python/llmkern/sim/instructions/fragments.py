@@ -8,12 +8,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from llmkern.sim.formats import CARRIERS, Array, Type
+from llmkern.sim.formats import RAW_DTYPES, Array, Type
 
 
 def _runs(registers: Array) -> Array:
     """Axes: register, warp, g. An element is the sixteen bytes of four neighbouring lanes."""
-    return registers.view(CARRIERS[16]).reshape(len(registers), -1, 8)
+    return registers.view(RAW_DTYPES[16]).reshape(len(registers), -1, 8)
 
 
 def left_operand(registers: Array, kind: Type) -> Array:

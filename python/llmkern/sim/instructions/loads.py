@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from llmkern.sim.engine.access import Access
 from llmkern.sim.engine.lanes import WARP
-from llmkern.sim.engine.memory import WINDOWS, Access
+from llmkern.sim.engine.memory import WINDOWS
 from llmkern.sim.engine.steps import Action, Blocking, nothing
 from llmkern.sim.engine.wave import Wave
 from llmkern.sim.faults import unsupported
-from llmkern.sim.formats import B32, CARRIERS, Array, Type, raw
+from llmkern.sim.formats import B32, RAW_DTYPES, Array, Type, raw
 from llmkern.sim.instructions.operation import Operation, decodes, extend, require_whole_warps
 from llmkern.sim.ptx import operands
 from llmkern.sim.ptx.names import Variable
@@ -22,7 +23,7 @@ CACHE_HINTS = (
 )
 SPACES = ("global", "const", "local", "shared", "shared::cta", "shared::cluster")
 PARAMETERS = ("param", "param::entry", "param::func")
-_EAGER_POLLS, _POLL_PATIENCE = 32, 2000
+_EAGER_POLLS, _MAX_TIMEOUTS = 32, 2000
 
 
 def memory_operand(op: Operation, operand: str, width: int) -> tuple[str, Callable[[Wave], Access]]:
@@ -53,7 +54,7 @@ def polling(run: Action) -> Blocking:
     return Blocking(
         run,
         ready=ready,
-        patience=_POLL_PATIENCE,
+        max_timeouts=_MAX_TIMEOUTS,
         describe=lambda wave, thread: "it polls memory that no running block writes",
     )
 
@@ -100,7 +101,7 @@ def store(op: Operation) -> Action:
     def run(wave: Wave) -> None:
         access = locate(wave)
         access.synchronises = synchronises
-        values = np.stack([read(wave) for read in sources], 1).view(CARRIERS[width]).ravel()
+        values = np.stack([read(wave) for read in sources], 1).view(RAW_DTYPES[width]).ravel()
         wave.memory.store(space, access, wave.active.pick(values))
 
     return run
@@ -157,7 +158,7 @@ def store_matrices(op: Operation) -> Blocking:
         matrices = rows.reshape(count, -1, WARP).transpose(1, 0, 2).ravel()
         if transposed:
             matrices = transpose_matrices(matrices)
-        wave.memory.store("shared", access, matrices.view(CARRIERS[16]))
+        wave.memory.store("shared", access, matrices.view(RAW_DTYPES[16]))
 
     return Blocking(run, members="warp")
 

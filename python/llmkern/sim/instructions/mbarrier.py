@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from llmkern.sim.engine.access import check_alignment
 from llmkern.sim.engine.lanes import WARP
 from llmkern.sim.engine.mbarriers import Mbarrier
-from llmkern.sim.engine.memory import WINDOWS, check_alignment
+from llmkern.sim.engine.memory import WINDOWS
 from llmkern.sim.engine.steps import Action, Blocking, Reader
 from llmkern.sim.engine.wave import Wave
 from llmkern.sim.formats import B64, PRED, U32, Array
 from llmkern.sim.instructions.operation import Operation, decodes
 
-_PATIENCE = 50
+_MAX_TIMEOUTS = 50
 
 
 def barrier_operand(op: Operation, operand: str, space: str | None = None) -> Reader:
@@ -142,6 +143,6 @@ def wait(op: Operation) -> Blocking:
     return Blocking(
         run,
         ready=lambda wave: ended(wave, index(wave)),
-        patience=_PATIENCE,
+        max_timeouts=_MAX_TIMEOUTS,
         describe=lambda wave, thread: f"it waits for {next(_barriers(wave, index))[1]}",
     )

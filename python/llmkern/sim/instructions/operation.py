@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from llmkern.sim.engine.memory import Access
+from llmkern.sim.engine.access import Access
 from llmkern.sim.engine.steps import Action, Blocking, Decoded, Reader
 from llmkern.sim.engine.wave import Wave
 from llmkern.sim.faults import Fault, unsupported

@@ -7,14 +7,14 @@ from math import prod
 import numpy as np
 
 from llmkern.sim import calibration, swizzle, tensor_map
+from llmkern.sim.engine.access import Access, check_alignment
 from llmkern.sim.engine.clocks import Stamp
 from llmkern.sim.engine.lanes import WARP
-from llmkern.sim.engine.memory import Access, check_alignment
 from llmkern.sim.engine.races import READ, WRITE
 from llmkern.sim.engine.steps import Action, nothing
 from llmkern.sim.engine.wave import Wave
 from llmkern.sim.faults import Fault, unsupported
-from llmkern.sim.formats import B16, CARRIERS, S32, U32, Array
+from llmkern.sim.formats import B16, RAW_DTYPES, S32, U32, Array
 from llmkern.sim.instructions.loads import without_cache_policy
 from llmkern.sim.instructions.mbarrier import barrier_operand
 from llmkern.sim.instructions.operation import Operation, decodes
@@ -181,7 +181,9 @@ def _load(op: Operation, copies: Copies) -> Action:
                 mbarrier = wave.mbarriers.get(memory.in_block(signal, reports_to), warp)
                 target = memory.in_block(index, block)
                 chunks = box.in_shared(wave, WRITE, target, mbarrier.stamp(warp))
-                memory.shared.view(CARRIERS[_CHUNK])[chunks] = tile.ravel().view(CARRIERS[_CHUNK])
+                memory.shared.view(RAW_DTYPES[_CHUNK])[chunks] = tile.ravel().view(
+                    RAW_DTYPES[_CHUNK]
+                )
                 mbarrier.deliver(tile.size)
 
     return run
@@ -195,7 +197,7 @@ def _store(op: Operation, copies: Copies) -> Action:
         for box, index in copies(wave):
             stamp = wave.clocks.bulk_stores.stamp(np.array([box.thread // WARP]))
             chunks = box.in_shared(wave, READ, index, stamp)
-            tile = wave.memory.shared.view(CARRIERS[_CHUNK]).take(chunks).view(np.uint8)
+            tile = wave.memory.shared.view(RAW_DTYPES[_CHUNK]).take(chunks).view(np.uint8)
             box.in_global(wave, WRITE)[...] = tile.reshape(box.shape)[box.inside]
         wave.progress += 1
 

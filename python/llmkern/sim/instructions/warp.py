@@ -12,10 +12,10 @@ from llmkern.sim.instructions.operation import Operation, Writer, decodes
 
 _LANES = np.arange(WARP, dtype=np.uint32)
 _VOTES: dict[str, Callable[[Array, Array], Array]] = {
-    "ballot": lambda ayes, voters: ayes,
-    "any": lambda ayes, voters: ayes != 0,
-    "all": lambda ayes, voters: ayes == voters,
-    "uni": lambda ayes, voters: (ayes == 0) | (ayes == voters),
+    "ballot": lambda true_votes, voters: true_votes,
+    "any": lambda true_votes, voters: true_votes != 0,
+    "all": lambda true_votes, voters: true_votes == voters,
+    "uni": lambda true_votes, voters: (true_votes == 0) | (true_votes == voters),
 }
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,

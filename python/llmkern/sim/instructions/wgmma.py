@@ -1,4 +1,4 @@
-"""Hopper's warpgroup MMA. It computes at once, but its registers and operands stay on loan."""
+"""Hopper's warpgroup MMA. It computes at once, but holds its operands until a wait."""
 
 import numpy as np
 
@@ -67,7 +67,7 @@ def multiply_accumulate(op: Operation) -> Blocking:
 
     modes = [f"wgmma {kind.name}" for kind in (left, right)]
     modes += [f"wgmma A in registers, {left.bits} bits"] * in_registers
-    outputs = op.vector(d, result)  # A wgmma may use those that another still has on loan.
+    outputs = op.vector(d, result)  # A wgmma may use those that another still holds.
     inputs = op.vector(a, B32, op.reads) if in_registers else []
     read_a = None if in_registers else _shared_operand(op, a, "A", 64, left, transpose_a)
     read_b = _shared_operand(op, b, "B", columns, right, transpose_b)
@@ -91,8 +91,8 @@ def multiply_accumulate(op: Operation) -> Blocking:
             previous = np.where(kept, previous, 0)
         total = accumulate(fragments.accumulator(product), previous, saturate=saturate)
         wave.write_rows(outputs, total, registers)
-        wave.accumulators.lend(outputs, active.warps)
-        wave.mma_inputs.lend(inputs, active.warps)
+        wave.accumulators.add(outputs, active.warps)
+        wave.mma_inputs.add(inputs, active.warps)
 
     return Blocking(run, "warpgroup")
 
@@ -115,7 +115,7 @@ def wait(op: Operation) -> Blocking:
 
     def run(wave: Wave) -> None:
         wave.clocks.warpgroup_mmas.wait(wave.active.warps, leaving=leaving)
-        wave.accumulators.forget_returned()
-        wave.mma_inputs.forget_returned()
+        wave.accumulators.drop_finished()
+        wave.mma_inputs.drop_finished()
 
     return Blocking(run, "warp")
