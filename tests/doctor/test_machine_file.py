@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llmkern.doctor import machine_file, subject
+from llmkern.doctor import judged, machine_file
 from llmkern.doctor.diagnosis import judge
 from llmkern.errors import MalformedError
 from llmkern.project.request import Request
@@ -74,7 +74,7 @@ def test_a_malformed_file_gets_one_line_that_names_the_place(saved, rewrite, wor
 
 @pytest.fixture(scope="module")
 def planned():
-    return subject.planned(Request.parse(["12.9"]), Machine(None), "llmkern")
+    return judged.planned(Request.parse(["12.9"]), Machine(None), "llmkern")
 
 
 VALUES = st.none() | st.integers() | st.floats() | st.text(max_size=5) | st.lists(st.none())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import llmkern
-from llmkern.doctor.consultation import consult
+from llmkern.doctor.diagnose import diagnose
 from llmkern.errors import KernelUnavailableError, RequestError
 from llmkern.project.request import Request
 from support import SAMPLE, run_llmkern
@@ -19,7 +19,7 @@ COMPAT = "/usr/local/cuda/compat/libcuda.so.535.104.05"
 
 def against(machine, cuda="12.9", *arch, package="llmkern"):
     request = Request.parse([cuda] if cuda else [], arch)
-    return consult(saved=machine, request=request, package=package).to_json()
+    return diagnose(saved=machine, request=request, package=package).to_json()
 
 
 def test_an_a100_with_a_cuda_12_2_build_gets_fa2_and_both_reasons_against_fa3(saved):
@@ -138,14 +138,14 @@ def test_a_wheel_is_judged_for_each_gpu_without_being_installed(saved, sample_wh
 
 
 def test_a_wheel_is_for_one_processor(saved, sample_wheel):
-    diagnosis = consult(saved=saved(platform="linux-riscv64"), wheel=sample_wheel)
+    diagnosis = diagnose(saved=saved(platform="linux-riscv64"), wheel=sample_wheel)
     assert [finding.code for finding in diagnosis.findings] == ["wrong-platform"]
 
 
 def test_a_damaged_variant_is_found_even_if_no_gpu_gets_it(saved, site, monkeypatch):
     monkeypatch.syspath_prepend(site)
     (site / "sample/_C/cu129-sm90.so").write_bytes(b"\x7fELF")
-    diagnosis = consult(saved=saved(), package="sample")
+    diagnosis = diagnose(saved=saved(), package="sample")
     assert [finding.code for finding in diagnosis.findings] == ["corrupt-variant"]
     assert diagnosis.gpus[0].variant.name == "cu129-sm80"
 
@@ -154,7 +154,7 @@ def test_binaries_that_do_not_match_the_carried_sources_are_one_finding(saved, s
     monkeypatch.syspath_prepend(site)
     (site / "sample/_source").mkdir()
     (site / "sample/_source/build_matrix.toml").touch()
-    diagnosis = consult(saved=saved(), package="sample")
+    diagnosis = diagnose(saved=saved(), package="sample")
     assert [finding.code for finding in diagnosis.findings] == ["stale-build"]
     assert diagnosis.gpus[0].variant is None
 
@@ -163,7 +163,7 @@ def test_someone_elses_wheel_is_sent_to_audit(saved, tmp_path):
     with zipfile.ZipFile(tmp_path / "other.whl", "w") as wheel:
         wheel.writestr("other/__init__.py", "")
     with pytest.raises(RequestError, match="llmkern audit"):
-        consult(saved=saved(), wheel=tmp_path / "other.whl")
+        diagnose(saved=saved(), wheel=tmp_path / "other.whl")
 
 
 def test_names_from_a_machine_file_are_printed_as_text(saved):
@@ -176,3 +176,22 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(saved):
     machine = saved(gpus=[{"name": "A100 \N{SNOWMAN}", "capability": "8.0"}])
     arguments = "doctor", "--machine", machine, "--cuda", "12.9"
     assert r"A100 \u2603" in run_llmkern(*arguments, cwd=SAMPLE, PYTHONIOENCODING="ascii").stdout
+
+
+def orin(saved, cuda, **changes):
+    gpus, driver = [{"name": "Orin", "capability": "8.7"}], {"version": "540.4.0", "cuda": cuda}
+    return saved(platform="linux-aarch64", gpus=gpus, driver=driver, **changes)
+
+
+@pytest.mark.parametrize("cuda", ["12.2", "12.5", "12.6"])
+def test_a_jetson_builds_with_the_cuda_of_its_jetpack(saved, cuda):
+    command = against(orin(saved, cuda))["recommended"]["command"]
+    assert command.startswith(f"llmkern build --cuda {cuda} --arch sm87 --install")
+
+
+@pytest.mark.parametrize("torch", [None, {"cuda": "12.6"}, {"cuda": None}, {"cuda": "13.0"}])
+def test_a_jetson_is_sent_to_nvidias_torch_and_never_to_another_driver(saved, torch):
+    findings = against(orin(saved, "12.6", torch=torch))["findings"]
+    fixes = [finding["fix"] for finding in findings if finding["code"].startswith("torch-")]
+    assert fixes
+    assert all("JetPack" in fix and "index" not in fix and "driver" not in fix for fix in fixes)

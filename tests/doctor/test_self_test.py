@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from llmkern.doctor import machine_file, self_test, subject
+from llmkern.doctor import judged, machine_file, self_test
+from llmkern.doctor.diagnose import try_install
 from llmkern.doctor.diagnosis import judge
-from llmkern.doctor.examination import try_install
 from llmkern.runtime.machine import Gpu
 from support import SAMPLE, edit
 
@@ -48,7 +48,7 @@ def checked(site, monkeypatch):
 @pytest.mark.usefixtures("checked")
 def test_a_wrong_answer_names_the_kernel_the_gpu_and_what_to_use_instead(saved):
     machine = replace(machine_file.read(saved()), gpus=(Gpu("V100", 70), Gpu("H100", 90)))
-    diagnosis = try_install(judge(machine, subject.installed("sample")), 60, run_kernels=True)
+    diagnosis = try_install(judge(machine, judged.installed("sample")), 60, run_kernels=True)
     assert [gpu.self_test for gpu in diagnosis.gpus] == [{}, {"scale": True, "hopper": False}]
     finding = diagnosis.findings[-1]
     assert (finding.code, finding.severity) == ("self-test-failed", "error")

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from llmkern.doctor import environment, machine_file
+from llmkern.engines.optional_packages import OPTIONAL_PACKAGES
 from llmkern.runtime.machine import Machine, probe_in_child
 from support import copy_sample, run_llmkern
 from support.machines import A100, H100, c_library
 
-NEIGHBOURS = {neighbour.name: neighbour for neighbour in environment.NEIGHBOURS}
+NEIGHBOURS = {neighbour.name: neighbour for neighbour in OPTIONAL_PACKAGES}
 
 
 def write(folder, files):

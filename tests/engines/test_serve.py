@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from llmkern.doctor.consultation import consult
+from llmkern.doctor.diagnose import diagnose
 from llmkern.engines.vllm import RELEASE, launch, model, options, preflight
 from llmkern.errors import RequestError
 from llmkern.project.request import Request
@@ -53,7 +53,7 @@ def folder(tmp_path):
 def machines():
     build = Request.parse(["12.9"], [])
     return {
-        path: consult(saved=path, request=build, package="llmkern") for path in (RTX_5090, A100)
+        path: diagnose(saved=path, request=build, package="llmkern") for path in (RTX_5090, A100)
     }
 
 

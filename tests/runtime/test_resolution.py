@@ -16,6 +16,7 @@ from llmkern.runtime.machine import Driver, Gpu, Machine
 from llmkern.runtime.resolution import Package, resolve
 from llmkern.runtime.selection import choose
 from llmkern.runtime.targets import DRIVER_FLOORS, SMS, CudaVersion
+from llmkern.toolchain.system import with_row_for
 from support import REPOSITORY
 
 # llmkern's rows, with a kernel of each kind of requirement.
@@ -40,7 +41,8 @@ DRIVERS += [CudaVersion(13, 0), CudaVersion(13, 4), CudaVersion(14, 0)]
 
 @cache
 def built(cuda, arch):
-    rows = plan.plan(MATRIX, Request.parse([cuda], [arch] if arch else []))
+    matrix = with_row_for(MATRIX, CudaVersion.parse(cuda))  # As for a Jetson's own nvcc.
+    rows = plan.plan(matrix, Request.parse([cuda], [arch] if arch else []))
     return tuple(variant for row in rows for variant in row.variants)
 
 
@@ -68,6 +70,8 @@ def check_advice(variants, host, device, kernel):
     if update := re.search(r"Update the driver to (\S+) or newer, then", error.fix):
         (major,) = (major for major, floor in DRIVER_FLOORS.items() if floor == update[1])
         host = Machine(Driver(CudaVersion(major, 0)), host.gpus)
+    elif update := re.search(r"Move to a JetPack with CUDA (\d+), .*then", error.fix):
+        host = Machine(Driver(CudaVersion(int(update[1]), 0)), host.gpus)
     assert kernel in outcome(built(*command.groups()), host, device, kernel).kernels
 
 

@@ -1,19 +1,15 @@
 """What can be wrong with a library. Each message follows the library's path."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from llmkern.audit.coverage import Coverage
 from llmkern.audit.findings import Finding, some
 from llmkern.audit.library import LibraryReport
+from llmkern.audit.linkage import DRIVER_SYMBOL, TORCH_CXX_SYMBOL, Linkage, readable
+from llmkern.audit.manylinux import Promise, oldest_tag
 from llmkern.runtime import libcuda
 from llmkern.runtime.manifest import numbers
-
-# A mangled name that mentions the namespace c10, at or torch. The stable ABI's names are C.
-TORCH_SYMBOL = re.compile(r"_Z\w*?N[KR]?(?:3c10|2at|5torch)\d")
-_DRIVER_SYMBOL = re.compile(r"cu(?!File)[A-Z]")
-_NAMED_MANYLINUX = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.17"}
 
 
 def gpu_findings(library: LibraryReport, sm: int) -> Iterator[Finding]:
@@ -40,18 +36,16 @@ def gpu_findings(library: LibraryReport, sm: int) -> Iterator[Finding]:
         )
 
 
-def link_findings(library: LibraryReport, platforms: Sequence[str]) -> Iterator[Finding]:
-    promises = [(glibc, tag) for tag in platforms if (glibc := glibc_promised(tag))]
-    if promises:
-        glibc, tag = min(promises, key=lambda promise: numbers(promise[0]))
-        if numbers(library.glibc) > numbers(glibc):
-            yield Finding(
-                "glibc-above-tag",
-                "error",
-                f"needs glibc {library.glibc}, but the tag {tag} promises to run on {glibc}",
-                "Build against an older glibc, or tag the wheel as `auditwheel show` says.",
-            )
-    driver_calls = sorted(filter(_DRIVER_SYMBOL.match, library.imports))
+def link_findings(library: Linkage, promise: Promise | None) -> Iterator[Finding]:
+    if promise and numbers(library.glibc) > numbers(promise.glibc):
+        yield Finding(
+            "glibc-above-tag",
+            "error",
+            f"needs glibc {library.glibc}, but the tag {promise.tag} promises to run on "
+            f"{promise.glibc}",
+            f"Build against an older glibc, or tag the wheel {oldest_tag([library])}.",
+        )
+    driver_calls = sorted(filter(DRIVER_SYMBOL.match, library.imports))
     if driver_calls or libcuda.NAME in library.needed:
         yield Finding(
             "driver-symbol",
@@ -60,34 +54,17 @@ def link_findings(library: LibraryReport, platforms: Sequence[str]) -> Iterator[
             "without a driver, or with one that is older than any function that it calls",
             "Fetch driver functions at run time, with cudaGetDriverEntryPoint.",
         )
-    if absolute := [folder for folder in library.rpath if folder.startswith("/")]:
+    if absolute := [folder for folder in library.rpath + library.runpath if folder.startswith("/")]:
         yield Finding(
             "absolute-rpath",
             "warning",
             f"looks for libraries in folders of the machine that built it: {some(absolute)}",
             "Make the RPATH relative to $ORIGIN, or remove it.",
         )
-    if torch_calls := sum(bool(TORCH_SYMBOL.match(name)) for name in library.imports):
+    if torch_calls := sum(bool(TORCH_CXX_SYMBOL.match(name)) for name in library.imports):
         yield Finding(
             "torch-abi",
             "note",
             f"uses {torch_calls} of torch's C++ symbols, which change between its releases",
             "Install the torch that it was built for.",
         )
-
-
-def readable(symbol: str) -> str:
-    """A kernel's qualified name, without template arguments or parameters."""
-    names = []
-    position = len(prefix[0]) if (prefix := re.match("_ZN?L?", symbol)) else len(symbol)
-    while length := re.match(r"L?([0-9]{1,4})", symbol[position : position + 5]):
-        start = position + length.end()
-        position = start + int(length[1])
-        names.append(symbol[start:position])
-    return "::".join(name for name in names if not name.startswith("_GLOBAL__N")) or symbol
-
-
-def glibc_promised(tag: str) -> str | None:
-    if match := re.match(r"manylinux_(\d+)_(\d+)_", tag):
-        return f"{match[1]}.{match[2]}"
-    return _NAMED_MANYLINUX.get(tag.split("_")[0])

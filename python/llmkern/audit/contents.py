@@ -3,7 +3,6 @@
 import errno
 import importlib.util
 import os
-import re
 import shutil
 import tempfile
 import zipfile
@@ -11,11 +10,13 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from email.parser import BytesHeaderParser
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from isal import isal_zlib
+from packaging.tags import Tag, parse_tag
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from llmkern.audit import elf
 from llmkern.audit.findings import printable
@@ -27,25 +28,33 @@ MAX_UNPACKED_BYTES = 16 << 30
 MAX_DEPTH = 100
 _THREADS = 4
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
+_UNZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
+    *(OverflowError, RuntimeError, ValueError),
+)
 
 
 @dataclass(frozen=True)
 class Contents:
     root: Path
     files: list[Path]
-    platforms: tuple[str, ...] = ()  # Its wheel's platform tags.
+    tags: frozenset[Tag] = frozenset()  # Its wheel's.
+
+    @property
+    def platforms(self) -> list[str]:
+        return sorted({tag.platform for tag in self.tags})
 
     def name(self, file: Path) -> str:
         return str(file.relative_to(self.root))
 
 
 @contextmanager
-def opened(subject: str | Path) -> Iterator[Contents]:
-    path = Path(subject)
+def opened(what: str | Path) -> Iterator[Contents]:
+    path = Path(what)
     if path.is_dir():
         yield _folder(path.resolve())
     elif not path.is_file():
-        yield _installed(str(subject))
+        yield _installed(str(what))
     elif elf.is_elf(path):
         yield Contents(path.parent, [path])
     else:
@@ -62,18 +71,7 @@ def unpacked(wheel: Path) -> Iterator[Contents]:
             with zipfile.ZipFile(stream) as archive:
                 _check_members(archive.infolist())
                 _extract(archive, root)
-        except (  # type: ignore[misc]  # isal declares its error as an instance.
-            *(
-                zipfile.BadZipFile,
-                zlib.error,
-                isal_zlib.error,
-                EOFError,
-                OverflowError,
-                RuntimeError,
-                ValueError,
-            ),
-            OSError,
-        ) as error:
+        except _UNZIP_ERRORS as error:
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
                 raise RequestError(
                     f"There is no room to unpack {wheel.name} in {root.parent}.",
@@ -85,10 +83,9 @@ def unpacked(wheel: Path) -> Iterator[Contents]:
             ) from error
         contents = _folder(root)
         # Installers go by the file's name, and some projects rename a wheel after building it.
-        named = re.fullmatch(r"(?:[^-]+-){4,5}([\w.]+)\.whl", wheel.name, re.I)
-        yield Contents(
-            root, contents.files, tuple(named[1].split(".")) if named else contents.platforms
-        )
+        with suppress(InvalidWheelFilename):
+            contents = replace(contents, tags=parse_wheel_filename(wheel.name)[3])
+        yield contents
 
 
 def _extract(archive: zipfile.ZipFile, root: Path) -> None:
@@ -99,9 +96,7 @@ def _extract(archive: zipfile.ZipFile, root: Path) -> None:
 
     def extract(file: Path) -> None:
         with archive.open(files[file]) as source, file.open("wb") as target:
-            # ISA-L takes half of zlib's time, and zipfile has no public way to ask for it.
-            vars(source)["_decompressor"] = isal_zlib.decompressobj(-zlib.MAX_WBITS)
-            shutil.copyfileobj(source, target)
+            shutil.copyfileobj(source, target, 1 << 20)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(extract, sorted(files, key=lambda file: -files[file].file_size)))
@@ -131,7 +126,8 @@ def _folder(folder: Path) -> Contents:
     while (root / "__init__.py").is_file() and root != root.parent:
         top, root = root, root.parent
     infos = [distribution_of(top)] if root != folder else list(folder.glob("*.dist-info"))
-    return Contents(root, files, _platforms(infos[0]) if len(infos) == 1 and infos[0] else ())
+    info = infos[0] if len(infos) == 1 else None
+    return Contents(root, files, _tags(info) if info else frozenset())
 
 
 def _installed(name: str) -> Contents:
@@ -142,7 +138,7 @@ def _installed(name: str) -> Contents:
         # An editable install lists none of its code.
         if any(file.name == "__init__.py" for file in listed) or not name.isidentifier():
             info = next((file.parent for file in listed if file.name == "WHEEL"), root)
-            return Contents(root, sorted(filter(Path.is_file, listed)), _platforms(info))
+            return Contents(root, sorted(filter(Path.is_file, listed)), _tags(info))
     # Looking for a top-level package imports nothing.
     spec = importlib.util.find_spec(name) if name.isidentifier() else None
     if spec and spec.origin and spec.submodule_search_locations:
@@ -153,9 +149,8 @@ def _installed(name: str) -> Contents:
     )
 
 
-def _platforms(dist_info: Path) -> tuple[str, ...]:
-    try:
-        with (dist_info / "WHEEL").open(errors="replace") as description:
-            return tuple(re.findall(r"^Tag: \S+-(\w+)$", description.read(1 << 16), re.M))
-    except OSError:
-        return ()
+def _tags(dist_info: Path) -> frozenset[Tag]:
+    with suppress(OSError, ValueError), (dist_info / "WHEEL").open("rb") as description:
+        stated = BytesHeaderParser().parsebytes(description.read(1 << 16)).get_all("Tag", [])
+        return frozenset(tag for tags in stated for tag in parse_tag(str(tags).strip()))
+    return frozenset()

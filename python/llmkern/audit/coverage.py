@@ -77,4 +77,4 @@ def _kernels(entry: Entry) -> frozenset[str]:
     cubin = Elf(io.BytesIO(entry.payload()))
     table = next(cubin.sections("SHT_SYMTAB"), None)
     symbols = cubin.symbols(table) if table else ()
-    return frozenset(s.name for s in symbols if s.defined and s.other & _KERNEL_MARK)
+    return frozenset(s.name for s in symbols if s.section and s.other & _KERNEL_MARK)

@@ -1,12 +1,10 @@
 """The parts of an ELF file that an audit reads, with every size checked against the file's."""
 
 import io
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -17,9 +15,8 @@ from llmkern.runtime.errors import MalformedError
 
 _MAGIC = b"\x7fELF"
 _OBJECT_FILE, _FOR_CUDA, _FOR_AMD_GPUS = 1, 190, 224
-_MAX_VERSIONS = 256  # A damaged version table can be a loop.
 _WEAK_BINDING = 2
-_GLIBC_FEATURES = {"GLIBC_ABI_DT_RELR": "GLIBC_2.36"}
+_PROCESSORS = {"386": "i686", "arm": "armv7l", "riscv": "riscv64", "s390": "s390x"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class Span:
 
 class Symbol(NamedTuple):
     name: str
-    defined: bool
+    section: int  # 0 if the file does not define it.
     weak: bool
     other: int  # The byte in which a cubin marks its kernels.
 
@@ -73,12 +70,26 @@ def parsing() -> Iterator[None]:
         raise MalformedError(f"its ELF structure is damaged or cut short ({error})") from error
 
 
+@contextmanager
+def opened(path: Path) -> Iterator["Elf"]:
+    with parsing(), path.open("rb") as stream:
+        yield Elf(stream)
+
+
 class Elf:
     """Use within `parsing()`."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._size = stream.seek(0, io.SEEK_END)
         self._file: Any = ELFFile(stream)
+
+    @property
+    def processor(self) -> str:
+        name = str(self._file["e_machine"]).removeprefix("EM_").lower()
+        return _PROCESSORS.get(name, name) + "le" * (name == "ppc64" and self._file.little_endian)
+
+    def segment_flags(self) -> dict[str, int]:
+        return {segment["p_type"]: segment["p_flags"] for segment in self._file.iter_segments()}
 
     def sections(self, kind: str | None = None) -> Iterator[Any]:
         return self._file.iter_sections(kind)  # type: ignore[no-any-return]
@@ -96,13 +107,4 @@ class Elf:
         names = self.content(table.stringtable)[:]
         for start, info, other, section in struct.iter_unpack(layout, self.content(table)[:]):
             name = names[start : names.index(0, start)].decode(errors="replace")
-            yield Symbol(name, section != 0, info >> 4 == _WEAK_BINDING, other)
-
-
-def glibc_needed(requirements: Any) -> Iterator[tuple[int, ...]]:
-    """The glibc versions in a `.gnu.version_r` section."""
-    for _, versions in islice(requirements.iter_versions(), _MAX_VERSIONS):
-        for version in islice(versions, _MAX_VERSIONS):
-            name = _GLIBC_FEATURES.get(version.name, version.name)
-            if match := re.fullmatch(r"GLIBC_(\d+(?:\.\d+)+)", name):
-                yield tuple(map(int, match[1].split(".")))
+            yield Symbol(name, section, info >> 4 == _WEAK_BINDING, other)

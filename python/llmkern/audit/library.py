@@ -4,9 +4,9 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmkern.audit import fatbin
+from llmkern.audit import elf, fatbin
 from llmkern.audit.coverage import Unit
-from llmkern.audit.elf import Elf, glibc_needed, parsing
+from llmkern.audit.linkage import Linkage
 from llmkern.runtime.targets import Target
 
 _FATBIN_SECTION = ".nv_fatbin"
@@ -19,11 +19,16 @@ class LibraryReport:
     size: int
     gpu_code_size: int
     units: tuple[Unit, ...]
-    glibc: str  # The oldest glibc that can load it; empty if it uses none.
-    needed: tuple[str, ...]  # The libraries that it links.
-    rpath: tuple[str, ...]
-    imports: tuple[str, ...]  # The symbols that it cannot load without.
+    linkage: Linkage
     ops: tuple[tuple[str, str], ...]  # In a variant, the kernel family and name of each op.
+
+    @property
+    def glibc(self) -> str:
+        return self.linkage.glibc
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        return self.linkage.needed
 
     @property
     def sass(self) -> tuple[Target, ...]:
@@ -36,44 +41,26 @@ class LibraryReport:
 
 def inspect_library(path: Path) -> LibraryReport:
     units: list[Unit] = []
-    glibc: tuple[int, ...] = ()
     gpu_code_size = 0
-    needed, rpath, imports, ops = [], [], [], []
-    with path.open("rb") as stream, parsing():
-        elf = Elf(stream)
-        for section in elf.sections():
+    ops = []
+    with elf.opened(path) as file:
+        for section in file.sections():
             if section.name == _FATBIN_SECTION:
-                code = elf.content(section)
+                code = file.content(section)
                 units += map(Unit.of, filter(None, fatbin.containers(code)))
                 gpu_code_size += len(code)
             elif section.name == _OPS_SECTION:
-                records = _OP.iter_unpack(elf.content(section)[:])
+                records = _OP.iter_unpack(file.content(section)[:])
                 ops = [(_text(kernel), _text(op)) for kernel, op in records]
-            elif section["sh_type"] == "SHT_GNU_verneed":
-                glibc = max(glibc_needed(section), default=())
-            elif section["sh_type"] == "SHT_DYNSYM":
-                imports = [s.name for s in elf.symbols(section) if not (s.defined or s.weak)]
-            elif section["sh_type"] == "SHT_DYNAMIC":
-                needed = [tag.needed for tag in section.iter_tags("DT_NEEDED")]
-                rpath = [tag.rpath for tag in section.iter_tags("DT_RPATH")]
-                rpath += [tag.runpath for tag in section.iter_tags("DT_RUNPATH")]
-    return LibraryReport(
-        size=path.stat().st_size,
-        gpu_code_size=gpu_code_size,
-        units=tuple(units),
-        glibc=".".join(map(str, glibc)),
-        needed=tuple(needed),
-        rpath=tuple(folder for folders in rpath for folder in folders.split(":")),
-        imports=tuple(filter(None, imports)),
-        ops=tuple(ops),
-    )
+    linkage = Linkage.read(path)
+    linkage.imports  # noqa: B018  # Now, while the file is there and its faults are expected.
+    return LibraryReport(path.stat().st_size, gpu_code_size, tuple(units), linkage, tuple(ops))
 
 
 def gpu_code(path: Path) -> bytes:
     """A library's fatbin containers, for `fatbin.entries`."""
-    with path.open("rb") as stream, parsing():
-        elf = Elf(stream)
-        return b"".join(elf.content(s)[:] for s in elf.sections() if s.name == _FATBIN_SECTION)
+    with elf.opened(path) as file:
+        return b"".join(file.content(s)[:] for s in file.sections() if s.name == _FATBIN_SECTION)
 
 
 def _text(field: bytes) -> str:

@@ -11,6 +11,7 @@ from llmkern.audit.coverage import Coverage
 from llmkern.audit.findings import Finding, are_fine, gravest_first, printable
 from llmkern.audit.imports import dangling_imports
 from llmkern.audit.library import LibraryReport, inspect_library
+from llmkern.audit.manylinux import Promise
 from llmkern.audit.variants import is_variant, variant_findings
 from llmkern.runtime.errors import MalformedError, RequestError
 from llmkern.runtime.targets import SMS
@@ -58,14 +59,14 @@ class Audit:
         }
 
 
-def audit(subject: str | Path, sms: Sequence[int] = ()) -> Audit:
+def audit(what: str | Path, sms: Sequence[int] = ()) -> Audit:
     """Audit a wheel, a library, a folder or an installed package, for use on the GPUs `sms`."""
     if impossible := [sm for sm in sms if sm < _OLDEST_SM]:
         raise RequestError(
             f"There is no GPU sm{impossible[0]}.", fix="Write it like sm120 or 12.0."
         )
-    with opened(subject) as contents:
-        reports, findings = _inspect(contents, alone=contents.files == [Path(subject)])
+    with opened(what) as contents:
+        reports, findings = _inspect(contents, alone=contents.files == [Path(what)])
         findings += _library_findings(contents, reports, sms)
         findings += variant_findings(contents, reports, sms)
         findings += dangling_imports(contents)
@@ -98,7 +99,7 @@ def _library_findings(
 ) -> Iterator[Finding]:
     for file, report in reports.items():
         findings = [] if is_variant(file) else [f for sm in sms for f in gpu_findings(report, sm)]
-        findings += link_findings(report, contents.platforms)
+        findings += link_findings(report.linkage, Promise.widest(contents.platforms))
         yield from (replace(finding, path=contents.name(file)) for finding in findings)
     if sms and not any(unit.kernels for report in reports.values() for unit in report.units):
         yield Finding("no-kernels", "note", "There is no CUDA kernel in it, for any GPU.")

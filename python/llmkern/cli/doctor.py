@@ -41,16 +41,18 @@ def doctor(
       llmkern doctor --machine gpu-box.json --cuda 12.9
     """
     from llmkern.cli import reports
-    from llmkern.doctor.consultation import consult
+    from llmkern.doctor.diagnose import diagnose
+    from llmkern.engines.optional_packages import OPTIONAL_PACKAGES
     from llmkern.project.request import Request
 
-    diagnosis = consult(
+    diagnosis = diagnose(
         saved=machine,
         wheel=wheel,
         request=Request.parse(cuda or (), arch or ()) if cuda or arch else None,
         package=package,
         save_to=save,
         run_kernels=self_test,
+        optional=OPTIONAL_PACKAGES,
         timeout=timeout,
     )
     if as_json:

@@ -28,9 +28,9 @@ def line(text: str = "", style: str | None = None) -> None:
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:
-    machine, package = diagnosis.machine, diagnosis.subject.package
+    machine, package = diagnosis.machine, diagnosis.judged.package
     variants = ", ".join(variant.name for variant in package.variants) or "no variants"
-    rows = [*_machine_rows(machine), (package.name, f"{diagnosis.subject.description}: {variants}")]
+    rows = [*_machine_rows(machine), (package.name, f"{diagnosis.judged.description}: {variants}")]
     if advice := diagnosis.recommendation:
         rows.append(("Best wheel", f"{advice['wheel']}, from: {advice['command']}"))
     table(rows)

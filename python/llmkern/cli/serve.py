@@ -59,7 +59,7 @@ def serve(
             fix="Add --check.",
         )
 
-    from llmkern.doctor.consultation import consult
+    from llmkern.doctor.diagnose import diagnose
     from llmkern.engines.vllm import install, launch, options, preflight
     from llmkern.engines.vllm.model import load
     from llmkern.project.request import Request
@@ -68,12 +68,11 @@ def serve(
     command = launch.command(model, context.args, asked)
     if not skip_checks:
         needs = load(model, asked)
-        diagnosis = consult(
+        diagnosis = diagnose(
             saved=machine,
             wheel=wheel,
             request=Request.parse(cuda or (), arch or ()) if cuda or arch else None,
             package="llmkern",
-            try_neighbours=False,  # Importing vLLM alone takes longer than all the rest.
         )
         about_vllm = list(install.findings(diagnosis.machine, elsewhere=machine is not None))
         result = preflight.judge(diagnosis, needs, asked.block_size, about_vllm)

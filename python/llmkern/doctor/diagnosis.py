@@ -1,11 +1,11 @@
-"""Judging a machine against a subject, by the loader's own rules."""
+"""Judging a machine against a package, by the loader's own rules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from llmkern.audit.findings import Finding, are_fine, gravest_first
 from llmkern.doctor import machine_file
-from llmkern.doctor.subject import Subject
+from llmkern.doctor.judged import JudgedPackage
 from llmkern.doctor.torch_findings import torch_findings
 from llmkern.runtime.advice import Build, best_build, build_command
 from llmkern.runtime.driver_faults import require_gpu
@@ -44,10 +44,11 @@ class GpuReport:
 @dataclass(frozen=True)
 class Diagnosis:
     machine: Machine
-    subject: Subject
+    judged: JudgedPackage
     gpus: list[GpuReport]
     findings: list[Finding]  # Root cause first.
     recommended: Build | None
+    torch_works: bool
 
     @property
     def ok(self) -> bool:
@@ -57,7 +58,7 @@ class Diagnosis:
     def recommendation(self) -> dict[str, object] | None:
         if not (build := self.recommended):
             return None
-        package = self.subject.package.name
+        package = self.judged.package.name
         return {
             "cuda": str(build.cuda),
             "arch": build.archs,
@@ -68,8 +69,8 @@ class Diagnosis:
     def to_json(self) -> dict[str, object]:
         return {
             "ok": self.ok,
-            "package": self.subject.package.name,
-            "variants": [variant.name for variant in self.subject.package.variants],
+            "package": self.judged.package.name,
+            "variants": [variant.name for variant in self.judged.package.variants],
             "gpus": [gpu.to_json() for gpu in self.gpus],
             "findings": [asdict(finding) for finding in self.findings],
             "recommended": self.recommendation,
@@ -77,13 +78,16 @@ class Diagnosis:
         }
 
 
-def judge(machine: Machine, subject: Subject) -> Diagnosis:
-    """What `machine` would get of `subject`. It needs no GPU, and starts no process."""
-    package = subject.package
-    obstacles = list(_obstacles(machine, subject))
+def judge(machine: Machine, judged: JudgedPackage, known: Sequence[Finding] = ()) -> Diagnosis:
+    """What `machine` would get of `judged`. It needs no GPU, and starts no process.
+
+    `known` is what was found in its Python environment, where only a broken torch is an error.
+    """
+    package = judged.package
+    obstacles = list(_obstacles(machine, judged))
     findings = list(map(Finding.of, obstacles))
     for variant in package.variants:
-        findings += map(Finding.of, _faults(subject, variant, Machine(driver=None)))
+        findings += map(Finding.of, _faults(judged, variant, Machine(driver=None)))
 
     reports: dict[Gpu, GpuReport] = {}  # GPUs of one model fare alike.
     for device, gpu in enumerate(machine.gpus):
@@ -92,13 +96,14 @@ def judge(machine: Machine, subject: Subject) -> Diagnosis:
                 if obstacles:
                     raise obstacles[0]
                 chosen = resolve(package, machine, device)
-                subject.verify(chosen, machine)
-                reports[gpu] = _report(machine, subject, gpu, chosen)
+                judged.verify(chosen, machine)
+                reports[gpu] = _report(machine, judged, gpu, chosen)
             except KernelUnavailableError as error:
                 findings.append(Finding.of(error))
-                reports[gpu] = _report(machine, subject, gpu, None, f"see {error.code}")
+                reports[gpu] = _report(machine, judged, gpu, None, f"see {error.code}")
 
-    findings += torch_findings(package.name, machine)
+    about_torch = list(torch_findings(package.name, machine)) if are_fine(known) else []
+    findings += [*about_torch, *known]
     recommended = None
     if machine.driver and not machine.driver.init_error:
         recommended = best_build(package.buildable, machine.gpus, machine.driver)
@@ -106,42 +111,45 @@ def judge(machine: Machine, subject: Subject) -> Diagnosis:
         for report in reports.values():
             findings += _gains(machine, package.name, report, recommended)
     gpus = [reports[gpu] for gpu in machine.gpus]
-    return Diagnosis(machine, subject, gpus, gravest_first(findings), recommended)
+    torch_works = are_fine([*about_torch, *known])
+    return Diagnosis(machine, judged, gpus, gravest_first(findings), recommended, torch_works)
 
 
-def _obstacles(machine: Machine, subject: Subject) -> Iterator[KernelUnavailableError]:
+def _obstacles(machine: Machine, judged: JudgedPackage) -> Iterator[KernelUnavailableError]:
     """What keeps every GPU from getting a variant."""
-    name = subject.package.name
+    name = judged.package.name
     try:
         require_gpu(name, machine)
     except KernelUnavailableError as error:
         yield error
-    if subject.processor and machine.platform != f"linux-{subject.processor}":
+    if judged.processor and machine.platform != f"linux-{judged.processor}":
         yield KernelUnavailableError(
-            f"This {name} is for linux-{subject.processor}, and the machine is {machine.platform}.",
+            f"This {name} is for linux-{judged.processor}, and the machine is {machine.platform}.",
             fix="Build it on a Linux machine of that kind, with `--toolchain system`.",
             code="wrong-platform",
         )
     try:
-        require_glibc(f"The wheel of {name}", subject.glibc, machine)
+        require_glibc(f"The wheel of {name}", judged.glibc, machine)
     except KernelUnavailableError as error:
         yield error
-    if subject.fault:
-        yield subject.fault
+    if judged.fault:
+        yield judged.fault
 
 
-def _faults(subject: Subject, variant: Variant, machine: Machine) -> list[KernelUnavailableError]:
+def _faults(
+    judged: JudgedPackage, variant: Variant, machine: Machine
+) -> list[KernelUnavailableError]:
     try:
-        subject.verify(variant, machine)
+        judged.verify(variant, machine)
     except KernelUnavailableError as error:
         return [error]
     return []
 
 
 def _report(
-    machine: Machine, subject: Subject, gpu: Gpu, variant: Variant | None, why_none: str = ""
+    machine: Machine, judged: JudgedPackage, gpu: Gpu, variant: Variant | None, why_none: str = ""
 ) -> GpuReport:
-    package = subject.package
+    package = judged.package
     unavailable = {
         kernel: absence(variant, kernel) if variant else f"has no usable variant: {why_none}"
         for known in (*package.variants, *package.buildable)

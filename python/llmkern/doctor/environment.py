@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmkern.audit.checks import TORCH_SYMBOL, readable
 from llmkern.audit.findings import Finding, Severity
+from llmkern.audit.linkage import TORCH_SYMBOL, readable
 from llmkern.runtime import child, libcuda
 from llmkern.runtime.installed import distribution_of, has_variants, hidden_copy, shadowing
 from llmkern.runtime.machine import Machine, Torch
@@ -16,20 +16,12 @@ WORKER = str(Path(__file__).with_name("worker.py"))
 
 
 @dataclass(frozen=True)
-class Neighbour:
+class OptionalPackage:
     """A package that engines use if they find it, so that a broken one stops them."""
 
     name: str
     module: str  # One that only the real package has, and that loads what it needs.
     needs_extension: bool = False  # Whether it is of no use without a `_C*.so`.
-
-
-NEIGHBOURS = (
-    Neighbour("flash_attn", "flash_attn.flash_attn_interface"),
-    Neighbour("xformers", "xformers.ops"),
-    Neighbour("vllm", "vllm", needs_extension=True),
-    Neighbour("flashinfer", "flashinfer"),
-)
 
 
 def ask(*question: str, timeout: float) -> dict[str, Any]:
@@ -55,7 +47,7 @@ def shadow_finding(answers: dict[str, Any]) -> Finding | None:
 
 
 def neighbour_finding(
-    neighbour: Neighbour, answers: dict[str, Any], machine: Machine
+    neighbour: OptionalPackage, answers: dict[str, Any], machine: Machine
 ) -> Finding | None:
     if neighbour.needs_extension and answers.get("extensions") == 0:
         answers = {**answers, "error": f"it has no compiled extension, {neighbour.name}._C"}

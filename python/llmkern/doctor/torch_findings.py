@@ -7,7 +7,7 @@ from llmkern.audit.coverage import Coverage, Unit
 from llmkern.audit.findings import Finding
 from llmkern.runtime.errors import RequestError, TorchError
 from llmkern.runtime.machine import Machine, Torch
-from llmkern.runtime.selection import driver_for
+from llmkern.runtime.selection import driver_for, driver_update
 from llmkern.runtime.targets import OLDEST_SM, Target
 from llmkern.runtime.torch_builds import install_advice, require
 
@@ -24,13 +24,13 @@ def torch_findings(package: str, machine: Machine) -> Iterator[Finding]:
     if torch.cuda is None:
         message = f"torch {torch.version} was built without CUDA."
         yield Finding("torch-cpu-only", "error", message, advice)
-    elif driver and not driver.init_error and torch.cuda.major > driver.cuda.major:
+    elif driver and not driver.init_error and not driver.runs(torch.cuda):
         yield Finding(
             "torch-needs-newer-driver",
             "error",
             f"torch {torch.version} was built with CUDA {torch.cuda}, which needs driver "
             f"{driver_for(torch.cuda)}; found driver {driver}.",
-            advice if advice.startswith("Update") else f"{advice} Or update the driver.",
+            install_advice(machine, or_else=f"{driver_update(torch.cuda, machine.gpus)}."),
         )
     code = _gpu_code(torch)
     for gpu in dict.fromkeys(machine.gpus):

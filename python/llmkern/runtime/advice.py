@@ -50,6 +50,10 @@ def best_build(
     def merit(build: Build) -> tuple[int, int, CudaVersion]:
         return len(build.variants), sum(len(v.kernels) for v in build.variants), build.cuda
 
+    # A Jetson builds with the nvcc of its JetPack, which has the driver's version.
+    known = [b for b in builds if b.cuda <= driver.cuda and b.cuda.major == driver.cuda.major]
+    if known and all(gpu.is_jetson for gpu in gpus):
+        return Build(driver.cuda, max(known, key=merit).variants)
     return max(builds, key=merit, default=None)
 
 

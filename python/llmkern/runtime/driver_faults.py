@@ -19,6 +19,10 @@ _WINDOWS_DRIVER = (
     "Install NVIDIA's Windows driver on the host, then run `wsl --shutdown`. "
     "Never install a Linux driver inside WSL."
 )
+_ON_A_JETSON = {  # By whether this is a container.
+    True: "On a Jetson, the option is `--runtime nvidia`.",
+    False: "On a Jetson, the driver is part of JetPack: `sudo apt install nvidia-jetpack`.",
+}
 
 _Fault = tuple[str, str, str]  # Code, cause, fix.
 
@@ -44,6 +48,8 @@ def _no_driver(machine: Machine) -> _Fault:
         cause += f" ({machine.driver_error})"
     fixes = [_PASS_GPUS_IN] * machine.container + [_WINDOWS_DRIVER] * machine.wsl
     otherwise = "Install NVIDIA's driver, and check that `nvidia-smi` lists a GPU."
+    if machine.platform == "linux-aarch64" and not machine.wsl:
+        fixes = [*(fixes or [otherwise]), _ON_A_JETSON[machine.container]]
     return "no-driver", cause, " ".join(fixes) or otherwise
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from . import libcuda
-from .targets import CudaVersion
+from .targets import SMS, CudaVersion
 
 # Without persistence mode, a host with eight GPUs takes many seconds to initialise.
 _DRIVER_TIMEOUT = 60
+_EARLY_JETSONS = 53, 62, 72
 _VERSION = r"\d{3,}\.\d+(?:\.\d+)?"
 _MODULE_VERSION_FILE = Path("/proc/driver/nvidia/version")
 _CONTAINER_FILES = "/.dockerenv", "/run/.containerenv", "/.singularity.d"
@@ -32,6 +33,11 @@ class Gpu:
     @property
     def capability(self) -> str:
         return f"{self.sm // 10}.{self.sm % 10}"
+
+    @property
+    def is_jetson(self) -> bool:
+        """On a Jetson, one release of JetPack fixes both the driver and the CUDA toolkit."""
+        return self.sm in _EARLY_JETSONS or (self.sm in SMS and SMS[self.sm].tegra)
 
 
 @dataclass(frozen=True)

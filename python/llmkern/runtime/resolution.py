@@ -11,7 +11,7 @@ from .driver_faults import require_gpu
 from .errors import DriverError, KernelUnavailableError
 from .machine import Driver, Gpu, Machine
 from .manifest import Variant
-from .selection import Choice, choose, driver_for
+from .selection import Choice, choose, driver_for, driver_update
 from .targets import OLDEST_CUDA, OLDEST_SM
 
 
@@ -126,7 +126,7 @@ class _Refusal:
         ]
 
     def _driver_fix(self, waiting: Variant) -> str:
-        update = f"Update the driver to {driver_for(waiting.cuda)}"
+        update = driver_update(waiting.cuda, self.machine.gpus)
         if waiting not in self.package.variants:
             build = self._build_command(Driver(waiting.cuda))
             return f"{update}, then run: {build}" if build else f"{update}."

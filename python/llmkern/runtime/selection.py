@@ -38,6 +38,13 @@ def driver_for(cuda: CudaVersion) -> str:
     return f"{floor} or newer" if floor else f"support for CUDA {cuda.major}"
 
 
+def driver_update(cuda: CudaVersion, gpus: Sequence[Gpu]) -> str:
+    """How a machine with those GPUs comes to run code from that CUDA version."""
+    if any(gpu.is_jetson for gpu in gpus):
+        return f"Move to a JetPack with CUDA {cuda.major}, if this Jetson has one"
+    return f"Update the driver to {driver_for(cuda)}"
+
+
 def _obstacle(variant: Variant, gpu: Gpu, driver: Driver) -> str:
     if not variant.target.runs_on(gpu.sm):
         return f"holds code for {variant.target}, which does not run on sm{gpu.sm}"

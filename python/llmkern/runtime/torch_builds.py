@@ -3,12 +3,14 @@
 from .errors import TorchError
 from .machine import Machine
 from .manifest import numbers
-from .selection import driver_for
+from .selection import driver_update
 from .targets import SMS, CudaVersion
 
 OLDEST_TORCH = "2.6"
 # The CUDA versions that torch is published for, each with the first torch that was.
 _BUILDS = {CudaVersion(12, 6): "2.6", CudaVersion(12, 8): "2.7", CudaVersion(13, 0): "2.9"}
+# From this CUDA on, a Jetson takes the same toolkit and wheels as an Arm server.
+_JETSON_AS_SERVER = CudaVersion(13, 0)
 
 
 def require(package: str, version: str | None, machine: Machine | None = None) -> None:
@@ -22,10 +24,19 @@ def require(package: str, version: str | None, machine: Machine | None = None) -
         )
 
 
-def install_advice(machine: Machine) -> str:
-    """The build for the newest CUDA that the driver supports, if that knows all the GPUs."""
+def install_advice(machine: Machine, or_else: str = "") -> str:
+    """The build for the newest CUDA that the driver supports, if that knows all the GPUs.
+
+    `or_else` is offered beside a build that runs on the driver as it is.
+    """
     if machine.driver is None or machine.driver.init_error:
         return f"Once the driver works, install a CUDA build of torch {OLDEST_TORCH} or newer."
+    if any(gpu.is_jetson for gpu in machine.gpus) and machine.driver.cuda < _JETSON_AS_SERVER:
+        return (
+            f"Install NVIDIA's own build of torch for this JetPack (CUDA {machine.driver.cuda}): "
+            'see its guide "Installing PyTorch for Jetson Platform", or use its PyTorch container '
+            "with the tag igpu. The Arm wheels that pip finds by default have no code for a Jetson."
+        )
     # A build also runs on the later chips of each generation that it was compiled for.
     generations = (SMS.get(gpu.sm // 10 * 10) for gpu in machine.gpus)
     least = max((sm.first_cuda for sm in generations if sm), default=min(_BUILDS))
@@ -37,5 +48,5 @@ def install_advice(machine: Machine) -> str:
         f"index, or `uv pip install --reinstall-package torch --torch-backend {cuda.tag} torch`."
     )
     if not machine.driver.runs(cuda):
-        return f"Update the driver to {driver_for(cuda)}, then install {advice}"
-    return f"Install {advice}"
+        return f"{driver_update(cuda, machine.gpus)}, then install {advice}"
+    return f"Install {advice} Or: {or_else}" if or_else else f"Install {advice}"

@@ -1,15 +1,13 @@
 """What a machine is judged against: an install, a wheel, or a build that is only planned."""
 
 import importlib.util
-import platform
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmkern.audit.checks import glibc_promised
 from llmkern.audit.contents import unpacked
+from llmkern.audit.manylinux import Promise
 from llmkern.build.packer import OLDEST_MANYLINUX
 from llmkern.project import plan
 from llmkern.project.project import Project
@@ -17,13 +15,13 @@ from llmkern.project.request import Request
 from llmkern.runtime import manifest, sources
 from llmkern.runtime.errors import InstallError, RequestError
 from llmkern.runtime.installed import FOLDER, Installed
-from llmkern.runtime.machine import Machine
+from llmkern.runtime.machine import Machine, host_cpu
 from llmkern.runtime.manifest import Variant
 from llmkern.runtime.resolution import Package
 
 
 @dataclass(frozen=True)
-class Subject:
+class JudgedPackage:
     package: Package
     description: str
     processor: str | None = None  # What its libraries are for, such as x86_64.
@@ -32,7 +30,7 @@ class Subject:
     fault: InstallError | None = None  # Why not even its list of variants can be trusted.
 
 
-def installed(name: str | None = None) -> Subject:
+def installed(name: str | None = None) -> JudgedPackage:
     """The package of that name, or else that of the project in the current folder."""
     project = None if name else Project.here()
     name = project.package if project else (name or "").replace("-", "_")
@@ -42,22 +40,22 @@ def installed(name: str | None = None) -> Subject:
     if not folders:
         if project:
             package = Package(name, (), plan.buildable(project.matrix))
-            return Subject(package, "not installed")
+            return JudgedPackage(package, "not installed")
         raise RequestError(
             f"No package named {name!r} with kernels built by llmkern is installed.",
             fix="Give the name that Python imports. `llmkern audit` reads any other package.",
         )
     install = Installed(name, list(map(str, folders)))
-    subject = _subject(name, install, f"in {install.location}")
+    judged = _of_install(name, install, f"in {install.location}")
     # A checkout that was never built has no list of what it can build.
-    if not subject.package.buildable and (root := sources.root_of(install.location)):
+    if not judged.package.buildable and (root := sources.root_of(install.location)):
         buildable = plan.buildable(Project.at(root).matrix)
-        subject = replace(subject, package=replace(subject.package, buildable=buildable))
-    return replace(subject, processor=platform.machine() if subject.package.variants else None)
+        judged = replace(judged, package=replace(judged.package, buildable=buildable))
+    return replace(judged, processor=host_cpu() if judged.package.variants else None)
 
 
 @contextmanager
-def wheel(path: Path) -> Iterator[Subject]:
+def wheel(path: Path) -> Iterator[JudgedPackage]:
     if not path.is_file():
         raise RequestError(f"{path} is not a file.", fix="Give the path of a wheel.")
     with unpacked(path) as contents:
@@ -68,15 +66,13 @@ def wheel(path: Path) -> Iterator[Subject]:
                 fix="`llmkern audit WHEEL --arch SM` judges anyone's wheel.",
             )
         name = lists[0].parents[1].name
-        subject = _subject(name, Installed(name, [str(lists[0].parent)]), f"from {path.name}")
-        for tag in contents.platforms:
-            if glibc := glibc_promised(tag):
-                processor = re.sub(r"^manylinux[\d_]+", "", tag)
-                subject = replace(subject, glibc=glibc, processor=processor)
-        yield subject
+        judged = _of_install(name, Installed(name, [str(lists[0].parent)]), f"from {path.name}")
+        if promise := Promise.widest(contents.platforms):
+            judged = replace(judged, glibc=promise.glibc, processor=promise.processor)
+        yield judged
 
 
-def planned(request: Request, machine: Machine, name: str | None = None) -> Subject:
+def planned(request: Request, machine: Machine, name: str | None = None) -> JudgedPackage:
     """What `llmkern build` would make of `request`."""
     matrix = (Project.of_package(name) if name else Project.here()).matrix
     if not request.cudas:
@@ -85,11 +81,11 @@ def planned(request: Request, machine: Machine, name: str | None = None) -> Subj
         )
     variants = [variant for row in plan.plan(matrix, request) for variant in row.variants]
     package = Package(matrix.package, variants, plan.buildable(matrix))
-    return Subject(package, "as planned", platform.machine(), str(OLDEST_MANYLINUX))
+    return JudgedPackage(package, "as planned", host_cpu(), str(OLDEST_MANYLINUX))
 
 
-def _subject(name: str, install: Installed, description: str) -> Subject:
+def _of_install(name: str, install: Installed, description: str) -> JudgedPackage:
     try:
-        return Subject(install.describe(), description, verify=install.verify)
+        return JudgedPackage(install.describe(), description, verify=install.verify)
     except InstallError as error:
-        return Subject(Package(name, ()), description, fault=error)
+        return JudgedPackage(Package(name, ()), description, fault=error)
