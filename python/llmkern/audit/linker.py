@@ -61,7 +61,8 @@ class Linker:
         """This process once it has loaded `paths`, with their symbols visible to all."""
         linker = self
         for path in paths:
-            linker = replace(linker, _loaded={**linker._loaded, **linker._search(path)[0]})
+            found = linker._search(path, _python())[0]
+            linker = replace(linker, _loaded={**linker._loaded, **found})
         return linker
 
     def after_torch(self, torch: Path) -> "Linker":
@@ -70,7 +71,7 @@ class Linker:
 
     def resolve(self, path: Path) -> Resolution:
         """What `import` or ctypes would make of `path`. Both bind every symbol at once."""
-        libraries, unmet = self._search(path)
+        libraries, unmet = self._search(path, _python())
         scope = [*_python().values(), *libraries.values(), *self._loaded.values()]
         for name, library in libraries.items():
             if name in self._loaded or name in _python():
@@ -87,16 +88,18 @@ class Linker:
         order = "library", "version", "symbol"
         return Resolution(libraries, tuple(sorted(unmet, key=lambda u: order.index(u.kind))))
 
-    def _search(self, path: Path) -> tuple[dict[str, Linkage], list[Unmet]]:
+    def _search(
+        self, path: Path, program: Mapping[str, Linkage]
+    ) -> tuple[dict[str, Linkage], list[Unmet]]:
         """Breadth first, so that the first library to ask for a name decides which file it is."""
         root = self.read(path)
         libraries, unmet = {root.soname or str(path): root}, []
-        pending = [(root, [_python()[sys.executable]])]
+        pending = [(root, list(program.values())[:1])]
         for user, parents in pending:
             for name in user.needed:
                 if name in libraries:
                     continue
-                found = _python().get(name) or self._loaded.get(name)
+                found = program.get(name) or self._loaded.get(name)
                 if found := found or next(self._candidates(name, user, parents), None):
                     libraries[name] = found
                     pending.append((found, [user, *parents]))
@@ -144,10 +147,5 @@ def missing_from_torch(library: Path, torch: Path) -> list[str]:
 
 @cache
 def _python() -> Mapping[str, Linkage]:
-    """The interpreter and the libraries that it has brought, as the real loader found them."""
-    program = Linkage.read(Path(sys.executable).resolve())
-    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
-    mapped = filter(Path.is_file, map(Path, set(re.findall(r" (/.*\.so[\d.]*)$", maps, re.M))))
-    wanted = {name.partition(".so")[0] for name in program.needed} | {"libc", "libm"}
-    brought = (Linkage.read(path) for path in mapped if path.name.partition(".so")[0] in wanted)
-    return {sys.executable: program} | {library.soname: library for library in brought}
+    """The interpreter, and then the libraries that it brings."""
+    return Linker(library_path())._search(Path(sys.executable).resolve(), {})[0]
