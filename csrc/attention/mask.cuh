@@ -29,6 +29,25 @@ __device__ __forceinline__ Span visible_keys(const Problem& problem, const Seque
   return {max(span.begin, 0), min(span.end, sequence.keys)};
 }
 
+// Whether the block table has a page outside the cache for some of `keys`. Pages before the first
+// query's window and past the length don't count. The kThreads threads each look at some pages.
+template <int kThreads>
+__device__ __forceinline__ bool lacks_pages(const Problem& problem, const Sequence& sequence,
+                                            Span keys = {0, kUnbounded}) {
+  if (!problem.block_table) return false;
+  const int begin = max(position(sequence, 0) - problem.window_left, keys.begin);
+  const int end = min(sequence.keys, keys.end);
+  if (begin >= end) return false;
+  const int* table = problem.pages_of(sequence);
+  const int last = problem.page_size.quotient(end - 1);
+  uint32_t highest = 0;  // A negative page is very high.
+  int entry = problem.page_size.quotient(begin) + threadIdx.x % kThreads;
+  if (entry > last) return false;
+#pragma unroll 4
+  for (; entry <= last; entry += kThreads) highest = max(highest, __ldg(table + entry));
+  return !problem.holds({static_cast<int>(highest), 0});
+}
+
 struct KeyTile {
   int key;  // Its first.
   int cut;  // Whether some row must not see some of its keys.

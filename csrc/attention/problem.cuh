@@ -1,7 +1,8 @@
 // One call of attention, as every kernel sees it.
 //
-// Lengths and indices stay on the device, so that a CUDA graph can be replayed with others. They
-// are clamped as they are read: wrong ones never lead outside a tensor.
+// Lengths and indices stay on the device, so that a CUDA graph can be replayed with others. The
+// host cannot check them there. A sequence with a wrong one is `bad`: nothing outside a tensor is
+// read for it, and its output is NaN.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +24,7 @@ struct Sequence {
   int queries;
   int keys;
   Place first_key;  // Unless the cache is paged.
+  bool bad;         // A wrong page is not yet counted in: see `lacks_pages`.
 };
 
 // Which blocks of keys each block of queries sees, for each query head.
@@ -75,30 +77,39 @@ struct Problem {
 
   // Only with cu_seqlens_q.
   __device__ __forceinline__ int query_start(int index) const {
-    return index < 0 ? 0 : index > batch ? tokens : clamp(__ldg(cu_seqlens_q + index), tokens);
+    return clamp(given_query_start(index), tokens);
   }
 
   __device__ __forceinline__ Sequence sequence(int index) const {
-    Sequence sequence = {index, 0, tokens, 0, {0, 0}};
+    Sequence sequence = {index, 0, tokens, 0, {0, 0}, false};
+    // Each number is checked against a bound as it is read, and cut to that.
+    const auto at_most = [&](int value, int most) {
+      sequence.bad |= static_cast<uint32_t>(value) > static_cast<uint32_t>(most);
+      return clamp(value, most);
+    };
     if (cu_seqlens_q) {
-      sequence.query_start = query_start(index);
-      sequence.queries = max(query_start(index + 1) - sequence.query_start, 0);
+      sequence.query_start = at_most(given_query_start(index), tokens);
+      const int end = at_most(given_query_start(index + 1), tokens);
+      sequence.queries = max(end - sequence.query_start, 0);
       if (index < 0 || index >= batch) return {0, sequence.query_start, sequence.queries};
     }
 
     int start = 0;
-    int end = seqused_k ? clamp(__ldg(seqused_k + index), capacity) + seqlen_k : seqlen_k;
+    int keys = seqused_k ? at_most(__ldg(seqused_k + index), capacity) + seqlen_k : seqlen_k;
     if (cu_seqlens_k) {
-      const int first = clamp(__ldg(cu_seqlens_k + index), kUnbounded);
-      const int given = clamp(__ldg(cu_seqlens_k + index + 1), kUnbounded) - first;
-      start = block_table ? 0 : min(first, capacity);
-      end = start + (seqused_k ? min(end, given) : given);
+      const int end = at_most(__ldg(cu_seqlens_k + index + 1), block_table ? kUnbounded : capacity);
+      const int first = at_most(__ldg(cu_seqlens_k + index), end);
+      start = block_table ? 0 : first;
+      keys = at_most(seqused_k ? keys : end - first, min(end - first, capacity));
     } else {
-      if (cache_leftpad) start = clamp(__ldg(cache_leftpad + index), capacity);
+      keys = at_most(keys, capacity);
+      if (cache_leftpad) start = at_most(__ldg(cache_leftpad + index), keys);
+      keys -= start;
       sequence.first_key.page = cache_batch_idx ? __ldg(cache_batch_idx + index) : index;
+      sequence.bad |= !block_table && keys > 0 && !holds(sequence.first_key);
     }
     sequence.first_key.slot = start;
-    sequence.keys = max(min(end, capacity) - start, 0);
+    sequence.keys = sequence.bad ? 0 : keys;
     return sequence;
   }
 
@@ -106,16 +117,23 @@ struct Problem {
   __device__ __forceinline__ Place locate(const Sequence& sequence, int key) const {
     if (!block_table) return {sequence.first_key.page, sequence.first_key.slot + key};
     if (key >= sequence.keys) return {-1, 0};
-    const int* table = block_table + static_cast<uint32_t>(sequence.index) * block_table_stride;
-    return {__ldg(table + page_size.quotient(key)), page_size.remainder(key)};
+    return {__ldg(pages_of(sequence) + page_size.quotient(key)), page_size.remainder(key)};
   }
 
-  // The keys and values of a page that does not exist count as zeros.
+  __device__ __forceinline__ const int* pages_of(const Sequence& sequence) const {
+    return block_table + static_cast<uint32_t>(sequence.index) * block_table_stride;
+  }
+
+  // A page that does not exist is not read.
   __device__ __forceinline__ bool holds(Place place) const {
     return static_cast<uint32_t>(place.page) < static_cast<uint32_t>(pages);
   }
 
  private:
+  __device__ __forceinline__ int given_query_start(int index) const {
+    return index < 0 ? 0 : index > batch ? tokens : __ldg(cu_seqlens_q + index);
+  }
+
   static __device__ __forceinline__ int clamp(int value, int most) {
     return min(max(value, 0), most);
   }

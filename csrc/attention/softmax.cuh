@@ -55,10 +55,11 @@ class Softmax {
  public:
   static constexpr int kThreadRows = 2 * kRowTiles;
 
-  // `scale` is Logits::softmax_scale().
-  __device__ __forceinline__ explicit Softmax(float scale) : scale_(scale) {
+  // `scale` is Logits::softmax_scale(). A bad sequence's sums start as NaN, which carries through
+  // every merge to its output and its log-sum-exp.
+  __device__ __forceinline__ Softmax(float scale, bool bad) : scale_(scale) {
 #pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) peak_[r] = -FLT_MAX, sum_[r] = 0;
+    for (int r = 0; r < kThreadRows; ++r) peak_[r] = -FLT_MAX, sum_[r] = bad ? kNan : 0;
   }
 
   // Turns scores into weights. If the peaks move, the whole warp first calls rescale(r, factor)

@@ -71,7 +71,7 @@ class Consumer {
   __device__ __forceinline__ void begin_tile() {
     const Work& work = shared_.work(tile_);
     key_ = work.first_key;
-    softmax_ = Softmax<1>(work.logits.softmax_scale());
+    softmax_ = Softmax<1>(work.logits.softmax_scale(), work.mask.tile.sequence.bad);
     shared_.queries(index_).wait_for(tile_);
     fence_async_proxy();
   }
@@ -178,7 +178,7 @@ class Consumer {
 
   uint32_t tile_ = 0, step_ = 0;  // The rings' item numbers.
   int steps_left_, key_;          // In this tile.
-  Softmax<1> softmax_{0};
+  Softmax<1> softmax_{0, false};
   uint4 weights_[kKeys / 16];  // Of the step before.
   Accumulator<1, Config::kHeadDim> output_ = {};
 };

@@ -40,6 +40,8 @@ struct Producer {
          index = claim(++round)) {
       QueryTile queries;
       if (!parameters.schedule.find(problem, index, queries)) continue;
+      Sequence& sequence = queries.sequence;
+      sequence.bad |= __any_sync(kAllLanes, lacks_pages<kWarpSize>(problem, sequence));
       const Mask mask = Mask::of(problem, queries, Config::kRows);
       const Span seen = mask.seen;
       const int first_key =

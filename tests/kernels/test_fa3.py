@@ -88,13 +88,13 @@ def test_keys_and_values_may_be_broadcast(place, axis):
     assert torch.equal(llmkern.flash_attn_func(q, k, v, **FA3), expected)
 
 
-def test_a_cache_row_that_does_not_exist_counts_as_zeros_even_if_rows_are_broadcast(place):
+def test_a_cache_row_that_does_not_exist_gives_nan_even_if_rows_are_broadcast(place):
     q = torch.randn(2, 3, 1, 64).half().to(place.device)
     cache = torch.ones(1, 20, 1, 64).to(q).expand(3, -1, -1, -1)
     rows = ints([2, 3]).to(place.device)
     out = llmkern.flash_attn_with_kvcache(q, cache, cache, cache_batch_idx=rows, **FA3)
     torch.testing.assert_close(out[0], torch.ones_like(q[0]))
-    assert not out[1].any()
+    assert out[1].isnan().all()
 
 
 @pytest.mark.places("sm90", multiprocessors=2)

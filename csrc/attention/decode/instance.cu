@@ -65,8 +65,9 @@ void launch(Call& call, const Inputs& inputs) {
   }
 
   const int columns = counted(int64_t{plan.kv_heads} * plan.row_tiles.value, "tiles");
-  call.launch<decode_kernel<Tiles>>(
-      {dim3(columns, plan.shares), dim3(Tiles::kThreads), Tiles::kSharedBytes}, problem, plan);
+  Launch shape = {dim3(columns, plan.shares), dim3(Tiles::kThreads), Tiles::kSharedBytes};
+  shape.overlap_previous = true;
+  call.launch<decode_kernel<Tiles>>(shape, problem, plan);
   if (!merges) return;
 
   Launch merge = {dim3(std::min(plan.rows, kMostMergeRows * plan.row_tiles.value), plan.kv_heads,

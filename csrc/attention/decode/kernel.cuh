@@ -200,8 +200,10 @@ __device__ __forceinline__ void attend(const Problem& problem, const Plan& plan,
 #pragma unroll
   for (int stage = 0; stage < kStages - 1; ++stage) coming[stage] = ring.fill(stage);
 
+  const Sequence& sequence = mask.tile.sequence;
+  bool bad = sequence.bad || lacks_pages<Config::kThreads>(problem, sequence, work.piece.keys);
   wait_for_copies<kStages - 1>();
-  __syncthreads();
+  bad = __syncthreads_or(bad);
   uint4 held[Config::kHeadDim / 16];
 #pragma unroll
   for (int step = 0; step < Config::kHeadDim / 16; ++step) {
@@ -210,7 +212,7 @@ __device__ __forceinline__ void attend(const Problem& problem, const Plan& plan,
   const auto query = [&](int, int step) { return held[step]; };
 
   Accumulator<1, Config::kHeadDim> output = {};
-  Softmax<1> softmax(work.logits.softmax_scale());
+  Softmax<1> softmax(work.logits.softmax_scale(), bad);
 #pragma unroll 1
   for (uint32_t turn = 0;; ++turn) {
     __syncthreads();
@@ -247,6 +249,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
     decode_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
   static_assert(Config::kWorkAt + sizeof(Work<Config>) <= Config::kSharedBytes);
   auto& work = shared_object<Work<Config>>(dynamic_shared_address() + Config::kWorkAt);
+  wait_for_previous_kernel();
   let_next_kernel_start();
   if (warp_index() == 0) {
     const Share<Config::kKeys> share(problem, plan);

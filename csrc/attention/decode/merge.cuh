@@ -37,6 +37,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const bool active = chunk < problem.head_dim / 8;
 
   wait_for_previous_kernel();
+  let_next_kernel_start();
   const int first_share = nth_split(plan, blockIdx.z);
   if (first_share < 0) return;
   const Split split = plan.splits[first_share];

@@ -124,13 +124,14 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
   using Element = typename Config::Element;
   using Tile = SharedTile<Config::kHeadDim / 8>;
   constexpr int kRowTiles = Config::kWarpRows / 16;
-  constexpr int kKeys = Config::kKeys;
+  constexpr int kKeys = Config::kKeys, kThreads = Config::kWarps * kWarpSize;
   static_assert(Config::kWorkAt + sizeof(Work) <= Config::kSharedBytes);
 
   const uint32_t shared = dynamic_shared_address();
   const int warp_row = warp_index() * Config::kWarpRows;
   const Tile queries = Tile{shared + Config::kQueriesAt}.from(warp_row);
   Work& work = shared_object<Work>(shared + Config::kWorkAt);
+  bool bad;
   {
     QueryTile tile;
     if (!schedule.find(problem, blockIdx.x, tile)) return;
@@ -138,7 +139,7 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
     commit_copies();
     if (threadIdx.x == 0)
       work = {Mask::of(problem, tile, Config::kRows), Logits::of(problem, tile)};
-    __syncthreads();
+    bad = __syncthreads_or(tile.sequence.bad || lacks_pages<kThreads>(problem, tile.sequence));
   }
   const Mask& mask = work.mask;
   const Operand<Config> keys = {problem, mask, problem.k, {shared}};
@@ -166,7 +167,7 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
   };
 
   Accumulator<kRowTiles, Config::kHeadDim> output = {};
-  Softmax<kRowTiles> softmax(work.logits.softmax_scale());
+  Softmax<kRowTiles> softmax(work.logits.softmax_scale(), bad);
   while (mask.has(tile)) {
     // The next tile's page is looked up now, so that its loads won't have to wait for that.
     const KeyTile next = mask.after<kKeys>(problem, tile);

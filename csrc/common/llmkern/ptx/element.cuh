@@ -29,8 +29,14 @@ struct Half {
     return values;
   }
 
-  static __device__ __forceinline__ uint32_t multiply(uint32_t a, uint32_t b) {
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  static __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+
+  // All ones, which is a NaN in both 16-bit formats, in each half that is equal. Otherwise 0.
+  static __device__ __forceinline__ uint32_t equal(uint32_t a, uint32_t b) {
+    asm("set.eq.u32.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
 };
@@ -51,9 +57,8 @@ struct BFloat16 {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
   }
 
-  // sm80 has no mul.bf16x2, so this adds -0.
-  static __device__ __forceinline__ uint32_t multiply(uint32_t a, uint32_t b) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  static __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
   }
 };
@@ -70,16 +75,18 @@ struct Float8E4M3 {
     return pack_pair(a, b) | pack_pair(c, d) << 16;
   }
 
-  // Bytes 0 and 2 of `quad` as a pair of Element in x, and bytes 1 and 3 in y. Exact, except that
-  // NaN reads as 480. Shifting the bits into place gives the value over a power of two, subnormals
-  // included, which takes fewer instructions than the conversions to bf16 that sm89 added.
+  // Bytes 0 and 2 of `quad` as a pair of Element in x, and bytes 1 and 3 in y. Shifting the bits
+  // into place gives the value over a power of two, subnormals included, which takes fewer
+  // instructions than the conversions to bf16 that sm89 added. NaN would so read as 480, and gets a
+  // NaN added.
   template <class Element>
   static __device__ __forceinline__ uint2 widen(uint32_t quad) {
     constexpr int kShift = 8 + kMantissaBits - Element::kMantissaBits;
     constexpr uint32_t kFactor = (2 * Element::kBias - kBias) << Element::kMantissaBits;
     const auto high_bytes = [](uint32_t bytes) {
-      const uint32_t moved = (bytes & 0x80008000) | (bytes & 0x7F007F00) >> kShift;
-      return Element::multiply(moved, kFactor * 0x10001);
+      const uint32_t magnitude = (bytes & 0x7F007F00) >> kShift;
+      const uint32_t nan = Half::equal(magnitude, 0x7F007F00 >> kShift);
+      return Element::multiply_add((bytes & 0x80008000) | magnitude, kFactor * 0x10001, nan);
     };
     return {high_bytes(quad << 8), high_bytes(quad)};
   }

@@ -6,6 +6,7 @@
 namespace llmkern {
 
 inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kNan = __builtin_nanf("");
 inline constexpr float kLog2E = 1.4426950408889634f;
 inline constexpr float kLn2 = 0.6931471805599453f;
 
