@@ -1,6 +1,6 @@
 """Tokens a second of a transformers model, with llmkern's attention and with its own.
 
-    python benchmarks/generation.py [--json]
+    python benchmarks/generation.py [--json] [--save FILE]
 
 The model is Gemma-3-12B's text model with random weights, so nothing is downloaded. It takes a GPU
 with 40 GB. Needs llmkern's extra `transformers`.
@@ -10,12 +10,13 @@ import argparse
 import json
 import sys
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
 import transformers
 
-from llmkern.bench import platform
+from llmkern.bench import files, platform
 from llmkern.bench.clocks import HostClock
 from llmkern.engines.transformers import register
 from llmkern.toolchain.display import exiting_on_error
@@ -96,6 +97,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the JSON here")
     parser.add_argument(
         "--rehearse", metavar="cpu|SM", help="run a tiny model without a GPU; this measures nothing"
     )
@@ -111,6 +113,8 @@ def main() -> None:
             "versions": where.versions | {"transformers": transformers.__version__},
             "workloads": [measure(model, clock, *workload) for workload in workloads],
         }
+    if arguments.save:
+        files.save(report, arguments.save)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:

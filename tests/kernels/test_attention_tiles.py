@@ -23,8 +23,7 @@ def is_wide(launch):
 @pytest.mark.parametrize(("dim", "fp8"), FA2_DIMS + FP8_DIMS)
 def test_each_prefill_tile_is_accurate(place, dim, fp8, wide):
     # A tile is wide once there are rows enough for every multiprocessor.
-    queries = (4001 if place.name == "gpu" else 87) if wide else 21
-    copies = 4 if wide and place.name == "gpu" else 1
+    queries, copies = (87, place.multiprocessors) if wide else (21, 1)
     for dtype in DTYPES:
         case = Case(
             (queries,),

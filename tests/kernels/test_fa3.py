@@ -31,9 +31,8 @@ def tile_of(launch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def test_each_tile_is_accurate(place, dim, padded, consumers, dtype):
     """Two tiles of three steps each, which end inside their rows and their keys."""
-    queries, copies = 64 * consumers // 3 * 2 - 1, 1
-    if place.name == "gpu":  # A third consumer is for calls that fill every multiprocessor.
-        copies = torch.cuda.get_device_properties(place.device).multi_processor_count // 2
+    # A third consumer is for calls that fill every multiprocessor.
+    queries, copies = 64 * consumers // 3 * 2 - 1, max(place.multiprocessors // 2, 1)
     case = Case((queries,) * copies, (290,) * copies, heads=3, dim=dim, dtype=dtype, options=FA3)
     replace(case, causal=True, layout="dense" if dtype == torch.half else "paged-cache").check(
         place.device

@@ -173,33 +173,34 @@ class Data:
         function, arguments = self.call()
         return function(**on(device, arguments))
 
-    def visible(self, i):
+    def visible(self, i, device="cpu"):
         """(heads, queries, keys) for sequence i."""
         case, queries, keys = self.case, self.case.queries[i], self.case.keys[i]
-        at, key = torch.arange(queries)[:, None] + keys - queries, torch.arange(keys)
+        at = torch.arange(keys - queries, keys, device=device)[:, None]
+        key = torch.arange(keys, device=device)
         left, right = case.window[0], 0 if case.causal else case.window[1]
         ahead_ok = (key <= at + right) | (right < 0)
-        for begin, end in self.extras["bidirectional_ranges"][i] if case.ranges else ():
+        for begin, end in self.extras["bidirectional_ranges"][i].tolist() if case.ranges else ():
             ahead_ok |= (begin <= at) & (at < end) & (begin <= key) & (key < end)
         visible = (ahead_ok & ((key >= at - left) | (left < 0))).expand(case.heads, -1, -1)
         if case.sparse:
-            mask = self.extras["block_mask"].expand(len(self.q), case.heads, -1, -1)[i]
+            mask = self.extras["block_mask"].expand(len(self.q), case.heads, -1, -1)[i].to(device)
             rows = at + max(queries - keys, 0)
             visible = visible & mask[:, rows // case.sparse, key // case.sparse]
         return visible
 
-    def reference(self, dtype):
+    def reference(self, dtype, device="cpu"):
         """The textbook formula in `dtype`: (tokens, heads, dim) and (tokens, heads)."""
-        outs, lses = zip(*(self._attend(i, dtype) for i in range(len(self.q))), strict=True)
-        return torch.cat(outs).double(), torch.cat(lses).double()
+        results = (self._attend(i, dtype, device) for i in range(len(self.q)))
+        return tuple(torch.cat(parts).double() for parts in zip(*results, strict=True))
 
-    def _attend(self, i, dtype):
-        case, extras = self.case, self.extras
-        k, v = self.k[i].double(), self.v[i].double()
+    def _attend(self, i, dtype, device):
+        case, extras = self.case, on(device, self.extras)
+        k, v = self.k[i].to(device).double(), self.v[i].to(device).double()
         if case.fp8:
             k, v = k * extras["k_scale"][i, :, None], v * extras["v_scale"][:, None]
         k, v = (x.to(dtype).repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
-        q = self.q[i].to(dtype)
+        q = self.q[i].to(device, dtype)
 
         def product(formula, a, b):  # As a GPU does it: sums in float32 or better, rounded once.
             return torch.einsum(formula, a.double(), b.double()).to(dtype)
@@ -211,24 +212,28 @@ class Data:
             logits = case.softcap * torch.tanh(logits / case.softcap)
         if case.alibi:
             distance = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
-            logits = logits - extras["alibi_slopes"][i, :, None, None] * distance.abs()
-        logits = logits.masked_fill(~self.visible(i), -inf)
+            logits = logits - extras["alibi_slopes"][i, :, None, None] * distance.abs().to(device)
+        logits = logits.masked_fill(~self.visible(i, device), -inf)
         sinks = extras["sinks"] if case.sinks else torch.full((case.heads,), -inf)
         logits = torch.cat((logits, sinks.to(logits)[:, None, None].expand(-1, len(q), 1)), -1)
         weights = logits.softmax(-1).nan_to_num(0)[..., :-1].to(dtype)
         return product("hqk,khd->qhd", weights, v), logits.logsumexp(-1).T
 
     def assert_accurate(self, out, lse):
-        """flash-attn's criterion: at most twice the error of PyTorch in the same precision."""
-        exact, exact_lse = self.reference(torch.float64)
+        """flash-attn's criterion: at most twice the error of PyTorch in the same precision.
+
+        The references are computed where `out` is, which for large cases is a GPU.
+        """
+        exact, exact_lse = self.reference(torch.float64, out.device)
         assert (out.dtype, lse.dtype) == (self.case.dtype, torch.float32)
-        out = out.cpu().double().reshape(exact.shape)
-        lse = (lse if self.case.layout == "decode" else lse.mT).cpu().reshape(exact_lse.shape)
+        out = out.double().reshape(exact.shape)
+        lse = (lse if self.case.layout == "decode" else lse.mT).to(out).reshape(exact_lse.shape)
         if out.numel():
-            allowed = 2 * (self.reference(self.case.dtype)[0] - exact).abs().max() + 1e-5
+            rounded, _ = self.reference(self.case.dtype, out.device)
+            allowed = 2 * (rounded - exact).abs().max() + 1e-5
             error = (out - exact).abs().max()
             assert error <= allowed, f"error {error:.3g}, allowed {allowed:.3g}: {self.case}"
         # A GPU's tanh is good to 2^-11 of its value, and the softcap multiplies that.
         tolerance = 1e-4 + self.case.softcap * 2**-11
-        torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=tolerance)
+        torch.testing.assert_close(lse, exact_lse, rtol=1e-5, atol=tolerance)
         assert not out[exact_lse == -inf].any()

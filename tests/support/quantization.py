@@ -57,9 +57,12 @@ def reference(a, b, scale_a, scale_b, bias=None, azp=None, azp_adj=None, **_):
 
 
 def check_product(arguments):
-    """Run scaled_mm, and require the reference's values within the output's rounding."""
+    return assert_product(llmkern.scaled_mm(**arguments), arguments)
+
+
+def assert_product(out, arguments):
+    """Require the reference's values within the output's rounding."""
     a, b, out_dtype = arguments["a"], arguments["b"], arguments["out_dtype"]
-    out = llmkern.scaled_mm(**arguments)
     assert (out.shape, out.dtype) == ((*a.shape[:-1], b.shape[1]), out_dtype)
 
     expected, magnitudes = reference(**arguments)

@@ -45,6 +45,13 @@ class Place:
             return 10 * major + minor
         return self.gpu.sm if self.gpu else None
 
+    @property
+    def multiprocessors(self) -> int:
+        """For shapes that must fill the GPU. The CPU counts as one."""
+        if self.name == "gpu":
+            return int(torch.cuda.get_device_properties(self.device).multi_processor_count)
+        return self.gpu.multiprocessors if self.gpu else 1
+
     def huge(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised tensor that, on the CPU, takes memory only where it is touched."""
         if self.name == "gpu":

@@ -1,0 +1,123 @@
+"""One case for each kernel and tile, at the size that selects it on a GPU of so many SMs.
+
+A case takes a device and its number of multiprocessors, makes its calls, and returns the function
+that checks their results. So the calls can also be planned on a simulated GPU that runs nothing.
+"""
+
+from functools import partial
+from itertools import product as combinations
+
+import torch
+
+import llmkern
+from support.attention import Case, Data
+from support.quantization import FP8, INT8, assert_product, product
+from support.rotary import rotated, tables
+
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HEAD_SIZES = 64, 72, 96, 128, 192, 256
+FP8_HEAD_SIZES = 64, 128, 256
+CACHES = [(dim, False) for dim in HEAD_SIZES] + [(dim, True) for dim in FP8_HEAD_SIZES]
+
+
+def attention(case, device):
+    data = Data(case)
+    return partial(data.assert_accurate, *data.run(device))
+
+
+def fa2(dim, fp8, dtype, wide, device, multiprocessors):
+    """A tile is wide once there are rows enough for two on every multiprocessor."""
+    heads = 2 * multiprocessors if wide else 1
+    options = {"dim": dim, "dtype": dtype, "fp8": fp8, "options": {"backend": "fa2"}}
+    case = Case((45 if wide else 21,), (135,), "dense", 3 * heads, heads, causal=True, **options)
+    return attention(case, device)
+
+
+def fa3(dim, dtype, consumers, device, multiprocessors):
+    """One tile for each multiprocessor, which its consumers all but fill."""
+    options = {"dim": dim, "dtype": dtype, "causal": True, "options": {"backend": "fa3"}}
+    queries = 64 * consumers // 3 - 1
+    case = Case((queries,), (290,), "dense", 3 * multiprocessors, multiprocessors, **options)
+    return attention(case, device)
+
+
+def decode(dim, fp8, dtype, device, multiprocessors):
+    """The long sequence is split, and merged again."""
+    return attention(Case((1, 1), (403, 9), "decode", 7, dim=dim, dtype=dtype, fp8=fp8), device)
+
+
+def cache_write(dim, device, multiprocessors):
+    k, v = torch.randn(2, 3, 2, dim, device=device).half()
+    caches = torch.zeros(2, 2, 16, 2, dim, dtype=torch.half, device=device)
+    slots = torch.tensor([17, 0, 31], device=device)
+    llmkern.write_kv_cache(k, v, *caches, slots)
+    return lambda: torch.testing.assert_close(
+        caches.flatten(1, 2)[:, slots], torch.stack((k, v)), rtol=0, atol=0
+    )
+
+
+def merge_states(dim, device, multiprocessors):
+    a, b = torch.randn(2, 6, 1, dim, device=device)
+    lse = torch.randn(1, 6, device=device)
+    out, _ = llmkern.merge_attn_states(a, lse, b, lse)
+    return lambda: torch.testing.assert_close(out, (a + b) / 2)
+
+
+def rotary(dim, device, multiprocessors):
+    x, (cos, sin) = torch.randn(9, 3, dim), tables(9, dim // 2, torch.float32)
+    out = llmkern.apply_rotary_emb(*(tensor.to(device) for tensor in (x[None], cos, sin)))
+    expected = rotated(x, cos, sin, list(range(9)), interleaved=False).float()
+    return lambda: torch.testing.assert_close(out[0].cpu(), expected)
+
+
+def quantize(dtype, per_token, device, multiprocessors):
+    x = torch.randn(5, 1208, device=device).to(dtype)
+    q, scale = llmkern.quantize(x, INT8, per_token=per_token)
+
+    def check():
+        assert q.abs().max() == 127
+        assert ((q * scale - x).abs() <= 0.501 * scale).all()
+
+    return check
+
+
+# Tokens, channels and K on a GPU of so many multiprocessors.
+PRODUCTS = {
+    "narrow": lambda count: (13, 333, 1040),
+    "narrow-split": lambda count: (3, 61, 2112),
+    "wide": lambda count: (37, 331, 1808),
+    "one-wave": lambda count: (250, 64 * count - 20, 336),
+    "several-waves": lambda count: (263, 256 * count + 11, 336),
+}
+
+
+def scaled_mm(shape, dtype, fast, device, multiprocessors):
+    arguments = product(*PRODUCTS[shape](multiprocessors), dtype, device, use_fast_accum=fast)
+    return partial(assert_product, llmkern.scaled_mm(**arguments), arguments)
+
+
+def _cases():
+    for (dim, fp8), (name, dtype) in combinations(CACHES, HALVES.items()):
+        kind = f"{name}-{dim}" + "-fp8" * fp8
+        for wide in False, True:
+            yield "fa2", f"{kind}-{'wide' if wide else 'narrow'}", fa2, dim, fp8, dtype, wide
+        for consumers in () if fp8 else (2, 3) if dim <= 80 else (2,):
+            yield "fa3", f"{kind}-{consumers}-consumers", fa3, dim, dtype, consumers
+        if dim in FP8_HEAD_SIZES:
+            yield "paged_attention", kind, decode, dim, fp8, dtype
+    for dim in 64, 10:  # In vectors, and one feature at a time.
+        yield "paged_attention", f"cache-write-{dim}", cache_write, dim
+        yield "paged_attention", f"merge-states-{dim}", merge_states, dim
+        yield "rotary", str(dim), rotary, dim
+    for name, dtype in (HALVES | {"fp32": torch.float32}).items():
+        yield "quantize", f"{name}-per-token", quantize, dtype, True
+        yield "quantize", f"{name}-per-tensor", quantize, dtype, False
+    for shape in PRODUCTS:
+        yield "scaled_mm_int8", shape, scaled_mm, shape, INT8, False
+        yield "scaled_mm_fp8", shape, scaled_mm, shape, FP8, False
+        yield "scaled_mm_fp8", f"{shape}-fast", scaled_mm, shape, FP8, True
+
+
+CASES = {}  # By kernel family, and then by name.
+for family, name, function, *arguments in _cases():
+    CASES.setdefault(family, {})[name] = partial(function, *arguments)
