@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmkern.project.project import Project
-from llmkern.toolchain import toolchain
 
 
 @dataclass
@@ -66,9 +65,9 @@ def with_cuobjdump(wheel: Path, cuobjdump: Path, cost: Cost) -> dict[str, tuple[
 
 def main(wheels: list[Path]) -> int:
     project = Project.of_package("llmkern")
-    newest = project.matrix.toolkits[max(project.matrix.toolkits)]
-    cuobjdump = toolchain.locked(project, newest).nvcc.with_name("cuobjdump")
-    print(f"| Wheel | Size | Lists that agree | audit | unzip and cuobjdump {newest.version} |")
+    newest = max(project.matrix.rows)
+    cuobjdump = project.toolchain(newest).nvcc.with_name("cuobjdump")
+    print(f"| Wheel | Size | Lists that agree | audit | unzip and cuobjdump {newest} |")
     print("|---|---|---|---|---|")
     differences = []
     for wheel in wheels:

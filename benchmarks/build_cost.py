@@ -25,7 +25,6 @@ from llmkern.build import cmake
 from llmkern.project import plan
 from llmkern.project.project import Project
 from llmkern.project.request import Request
-from llmkern.toolchain import toolchain
 
 PROJECT = Project.at(Path(__file__).parents[1])
 ATTENTION = "fa2", "paged_attention", "rotary"
@@ -63,9 +62,9 @@ def build(out: Path, *options: str) -> Path:
 def matrix(cudas: list[str], scratch: Path, out: Path) -> None:
     print("| Wheel | Cold CPU s | Cold wall s | Largest job GB | Warm wall s | MB |")
     print("| --- | --: | --: | --: | --: | --: |")
-    for row in plan.plan(PROJECT.matrix, Request.parse(cudas)):
-        toolchain.locked(PROJECT, row.toolkit)
-        for variant in [*row.variants, None]:
+    for row, variants in plan.plan(PROJECT.matrix, Request.parse(cudas)).items():
+        PROJECT.toolchain(row.cuda)
+        for variant in [*variants, None]:
             options = "--cuda", str(row.cuda), *(["--arch", str(variant.target)] if variant else [])
             work = partial(build, scratch if variant else out, *options)
             cells = [variant.name if variant else f"**{row.label}**", "", "", ""]
@@ -79,9 +78,9 @@ def matrix(cudas: list[str], scratch: Path, out: Path) -> None:
 
 
 def against_peer(source: Path, cuda: str, scratch: Path) -> None:
-    (row,) = plan.plan(PROJECT.matrix, Request.parse([cuda], ["sm80"]))
-    tools = toolchain.locked(PROJECT, row.toolkit)
-    ours = replace(row.variants[0], kernels=ATTENTION)
+    (variant,) = plan.variants_in(plan.plan(PROJECT.matrix, Request.parse([cuda], ["sm80"])))
+    tools = PROJECT.toolchain(variant.cuda)
+    ours = replace(variant, kernels=ATTENTION)
     cost = measure(partial(cmake.compile_variants, PROJECT, [ours], tools, scratch))
     print(f"llmkern, {', '.join(ATTENTION)}: {cost.cpu:.0f} CPU s, {cost.peak_gb:.1f} GB")
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from llmkern.project.project import Project
-from llmkern.toolchain import toolchain
 from support import REPOSITORY, run, snapshot
 
 pytestmark = pytest.mark.full
@@ -44,7 +43,7 @@ def test_the_readmes_command_gives_a_wheel_that_every_install_can_build_again(tm
 
     library = zipfile.ZipFile(wheel).extract("llmkern/_C/cu122-sm80.so", tmp_path)
     project = Project.at(REPOSITORY)
-    tools = toolchain.locked(project, project.matrix.cuda[0]).nvcc.parent
+    tools = project.toolchain(min(project.matrix.rows)).nvcc.parent
     sass = run(Path(tools, "cuobjdump"), "-sass", library, PATH=tools).stdout
     assert set(re.findall(r"arch = (\w+)", sass)) == {"sm_80"}
     assert "HMMA.16816.F32.BF16" in sass

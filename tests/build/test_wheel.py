@@ -13,9 +13,19 @@ import psutil
 import pytest
 
 from llmkern.audit.library import inspect_library
-from support import SAMPLE, build_sample, commit_all, copy_sample, edit, run, run_llmkern
+from support import (
+    REPOSITORY,
+    SAMPLE,
+    build_sample,
+    commit_all,
+    copy_sample,
+    edit,
+    run,
+    run_llmkern,
+)
 
 SM80 = "--cuda", "12.2", "--arch", "sm80"
+UNITS = 1 + len(list(REPOSITORY.glob("csrc/common/*.cpp")))  # scale.cu, and the entry points.
 
 
 def library_of(wheel, variant="cu122-sm80"):
@@ -59,7 +69,7 @@ def test_the_manifest_says_what_is_inside_and_why_the_rest_is_not(wheel):
 def test_another_checkout_compiles_nothing_and_is_left_untouched(wheel, project, tmp_path):
     before = sorted(project.rglob("*"))
     result = run_llmkern("build", *SM80, "--out", tmp_path / "dist", cwd=project)
-    assert "ccache had 4 of 4 objects" in result.stderr
+    assert f"ccache had {UNITS} of {UNITS} objects" in result.stderr
     assert wheel.name in result.stdout
     assert "Next: pip install" in result.stderr
     assert sorted(project.rglob("*")) == before
@@ -89,7 +99,7 @@ def test_an_edit_to_host_code_recompiles_its_unit_alone(project, tmp_path, monke
     edit(source, '"first"', '"the second text"')
     (project / "csrc/unused.h").write_text("// No unit includes this.\n")
     result = run_llmkern("build", *SM80, cwd=project)
-    assert "ccache had 3 of 4 objects" in result.stderr
+    assert f"ccache had {UNITS - 1} of {UNITS} objects" in result.stderr
     assert b"the second text" in library_of(next(project.glob("dist/*")))
 
 
@@ -105,7 +115,7 @@ def test_flags_and_instances_reach_the_compiler_as_typed(project, tmp_path):
     )
     result = run_llmkern("build", *SM80, cwd=project)
     assert "ptxas info" in result.stderr
-    assert "of 6 objects" in result.stderr
+    assert f"of {UNITS + 2} objects" in result.stderr
     assert b"a;b $<0:c> [d" in library_of(next(project.glob("dist/*")))
 
 

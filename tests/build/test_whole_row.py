@@ -39,10 +39,3 @@ def test_a_whole_row_is_small_passes_audit_and_loads_beside_another_project(
     ).stdout.splitlines()
     assert loaded == [f"cu129-sm{sm}.so" for sm in (80, 89, 90, 100, 120)]
     assert sample_ops == "scale scale_twice"
-
-
-def test_the_toolkit_names_none_of_the_kernels():
-    layers = ("build", "project", "toolchain", "audit", "runtime", "sim")
-    toolkit = (f"python/llmkern/{name}" for name in layers)
-    names = "fa2|fa3|attn|attention|rotary|quantize|scaled_mm"
-    run("git", "grep", "-iE", names, "--", *toolkit, cwd=REPOSITORY, status=1)

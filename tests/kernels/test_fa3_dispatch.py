@@ -63,8 +63,7 @@ def test_a_cuda_12_2_build_serves_hopper_with_fa2_and_says_why(place):
 
 def test_the_plan_leaves_fa3_out_of_cuda_12_2_only():
     matrix = Project.of_package("llmkern").matrix
-    for row in plan.plan(matrix, plan.Request.parse(list(map(str, matrix.toolkits)), ["sm90"])):
-        (variant,) = row.variants
+    for (variant,) in plan.plan(matrix, plan.Request.parse(map(str, matrix.rows), ["90"])).values():
         assert "fa2" in variant.kernels
         assert ("fa3" in variant.kernels) == (str(variant.cuda) != "12.2")
 

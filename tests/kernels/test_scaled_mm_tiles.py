@@ -11,7 +11,6 @@ from llmkern.project import plan
 from llmkern.project.project import Project
 from llmkern.runtime.targets import Target
 from llmkern.sim import cudart
-from llmkern.toolchain import toolchain
 from support import run
 from support.quantization import FP8, INT8, check_product, product
 
@@ -77,12 +76,11 @@ each_source = pytest.mark.parametrize(
 
 def compiled(sm, dtype):
     """The bytes of each kernel's stack, and the compilers' messages."""
-    project, targets = Project.of_package("llmkern"), [Target(sm)]
-    toolkit = project.matrix.toolkits[plan.default_cuda(project.matrix, targets, None)]
-    (variant,) = plan.plan_row(project.matrix, toolkit, targets).variants
+    project = Project.of_package("llmkern")
+    variant = plan.variant_for(project.matrix, Target(sm))
     family = "scaled_mm_int8" if dtype == INT8 else "scaled_mm_fp8"
     library = build_for_simulator(project, variant, family, cudart.SOURCE)
-    cuobjdump = toolchain.locked(project, toolkit).nvcc.with_name("cuobjdump")
+    cuobjdump = project.toolchain(variant.cuda).nvcc.with_name("cuobjdump")
     stacks = re.findall(r"STACK:(\d+)", run(cuobjdump, "-res-usage", library).stdout)
     return list(map(int, stacks)), library.with_name(MESSAGES_FILE).read_text()
 

@@ -6,7 +6,8 @@ import pytest
 
 from llmkern.errors import RequestError
 from llmkern.project import scaffold
-from llmkern.project.project import Project, read_toml
+from llmkern.project.project import Project
+from llmkern.toolchain.toml_file import read_toml
 from support import REPOSITORY, layered_python, run, run_llmkern, snapshot
 
 

@@ -31,7 +31,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(project, content):
 
 def test_an_unquoted_version_keeps_its_trailing_zero(project):
     edit(project / "build_matrix.toml", '"13.0"', "13.10")
-    assert str(max(Project.at(project).matrix.toolkits)) == "13.10"
+    assert str(max(Project.at(project).matrix.rows)) == "13.10"
 
 
 @pytest.mark.parametrize(

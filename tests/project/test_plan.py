@@ -15,9 +15,17 @@ from support import REPOSITORY, SAMPLE, run_llmkern
 MATRIX = Project.at(SAMPLE).matrix
 
 
-def row_of(cuda, arch=None):
-    (row,) = plan.plan(MATRIX, Request.parse([cuda], [arch] if arch else []))
-    return row
+def planned(cuda, arch=None):
+    (build,) = plan.plan(MATRIX, Request.parse([cuda], [arch] if arch else [])).items()
+    return build
+
+
+def variants_of(cuda, arch=None):
+    return planned(cuda, arch)[1]
+
+
+def label_of(cuda, arch):
+    return planned(cuda, arch)[0].label
 
 
 @pytest.mark.parametrize(
@@ -34,32 +42,33 @@ def row_of(cuda, arch=None):
     ],
 )
 def test_a_gpu_gets_the_variant_that_serves_it(cuda, arch, target):
-    assert [str(variant.target) for variant in row_of(cuda, arch).variants] == [target]
+    assert [str(variant.target) for variant in variants_of(cuda, arch)] == [target]
 
 
 def test_a_target_that_is_built_differently_than_typed_gets_a_note():
-    assert row_of("12.9", "sm_100a").notes == ("sm_100a is served by the code for sm_100f.",)
+    notes = plan.substitutions(MATRIX, Request.parse(["12.9"], ["sm_100a"]))
+    assert list(notes) == ["CUDA 12.9: sm_100a is served by the code for sm_100f."]
 
 
 @settings(derandomize=True)
-@given(st.sampled_from(list(MATRIX.toolkits)), st.sets(st.sampled_from(list(SMS)), min_size=1))
+@given(st.sampled_from(list(MATRIX.rows)), st.sets(st.sampled_from(list(SMS)), min_size=1))
 def test_every_gpu_asked_for_is_served_or_the_request_is_refused(cuda, sms):
     request = Request((cuda,), tuple(map(Target, sms)))
     try:
-        (row,) = plan.plan(MATRIX, request)
+        (variants,) = plan.plan(MATRIX, request).values()
     except RequestError:
         assert not all(target.known_to(cuda) for target in request.targets)
     else:
-        assert all(any(variant.target.runs_on(sm) for variant in row.variants) for sm in sms)
-        assert all(variant.target.known_to(cuda) for variant in row.variants)
+        assert all(any(variant.target.runs_on(sm) for variant in variants) for sm in sms)
+        assert all(variant.target.known_to(cuda) for variant in variants)
 
 
 def test_an_absent_kernel_has_every_reason():
-    ampere, hopper = row_of("12.2").variants
+    ampere, hopper = variants_of("12.2")
     assert "needs sm90" in ampere.skipped["hopper"]
     assert "needs CUDA 12.3" in ampere.skipped["hopper"]
     assert "sm90" not in hopper.skipped["hopper"]
-    assert row_of("12.9", "sm90").variants[0].kernels == ("scale", "hopper")
+    assert variants_of("12.9", "sm90")[0].kernels == ("scale", "hopper")
 
 
 @pytest.mark.parametrize(
@@ -67,7 +76,7 @@ def test_an_absent_kernel_has_every_reason():
     [(None, "cu122"), ("90,80", "cu122"), ("sm80", "cu122.sm80"), ("87,80", "cu122.sm80.sm87")],
 )
 def test_only_a_whole_row_is_labelled_without_its_sms(arch, label):
-    assert row_of("12.2", arch).label == label
+    assert label_of("12.2", arch) == label
 
 
 @pytest.mark.parametrize(("driver", "chosen"), [(None, "12.9"), ("12.4", "12.9"), ("13.1", "13.0")])
@@ -117,11 +126,11 @@ def test_matrix_prints_json_alone_on_stdout():
 def test_each_job_of_the_github_matrix_builds_its_label():
     jobs = json.loads(run_llmkern("matrix", "--format", "github", cwd=SAMPLE).stdout)["include"]
     assert [job["label"] for job in jobs] == ["cu122", "cu129", "cu130"]
-    assert all(row_of(job["cuda"], job["arch"]).label == job["label"] for job in jobs)
+    assert all(label_of(job["cuda"], job["arch"]) == job["label"] for job in jobs)
 
 
 def test_the_support_table_in_the_docs_is_that_of_the_matrix():
-    table = listing.markdown(plan.plan(Project.at(REPOSITORY).matrix, Request()))
+    table = listing.markdown(plan.variants_in(plan.plan(Project.at(REPOSITORY).matrix, Request())))
     assert table in (REPOSITORY / "docs/building.md").read_text()
 
 

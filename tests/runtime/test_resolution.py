@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 
 from llmkern.errors import KernelUnavailableError
 from llmkern.project import plan
-from llmkern.project.matrix import Kernel
+from llmkern.project.matrix import Family
 from llmkern.project.project import read_matrix
 from llmkern.project.request import Request
 from llmkern.runtime.machine import Driver, Gpu, Machine
 from llmkern.runtime.resolution import Package, resolve
 from llmkern.runtime.selection import choose
 from llmkern.runtime.targets import DRIVER_FLOORS, SMS, CudaVersion
-from llmkern.toolchain.system import with_row_for
 from support import REPOSITORY
 
 # llmkern's rows, with a kernel of each kind of requirement.
@@ -26,10 +25,10 @@ SOURCES = {"sources": ["csrc/any.cu"]}
 MATRIX = MATRIX.model_copy(
     update={
         "kernels": {
-            "plain": Kernel(**SOURCES),
-            "hopper": Kernel(**SOURCES, sms=[90], min_cuda="12.3"),
-            "fp8": Kernel(**SOURCES, min_sm=89, min_cuda={"sm89": "12.4"}),
-            "recent": Kernel(**SOURCES, min_cuda="13.0"),
+            "plain": Family(**SOURCES),
+            "hopper": Family(**SOURCES, sms=[90], min_cuda="12.3"),
+            "fp8": Family(**SOURCES, min_sm=89, min_cuda={"sm89": "12.4"}),
+            "recent": Family(**SOURCES, min_cuda="13.0"),
         }
     }
 )
@@ -41,9 +40,9 @@ DRIVERS += [CudaVersion(13, 0), CudaVersion(13, 4), CudaVersion(14, 0)]
 
 @cache
 def built(cuda, arch):
-    matrix = with_row_for(MATRIX, CudaVersion.parse(cuda))  # As for a Jetson's own nvcc.
-    rows = plan.plan(matrix, Request.parse([cuda], [arch] if arch else []))
-    return tuple(variant for row in rows for variant in row.variants)
+    matrix = MATRIX.with_row_for(CudaVersion.parse(cuda))  # As for a Jetson's own nvcc.
+    planned = plan.plan(matrix, Request.parse([cuda], [arch] if arch else []))
+    return tuple(plan.variants_in(planned))
 
 
 def machine(cuda, *sms):
@@ -64,7 +63,7 @@ def check_advice(variants, host, device, kernel):
         return
     command = re.search(r"llmkern build --cuda (\S+) --arch (\S+) --install", error.fix)
     if not command:  # Then there must be none to give.
-        rows = ([v for v in BUILDABLE if v.cuda == cuda] for cuda in MATRIX.toolkits)
+        rows = ([v for v in BUILDABLE if v.cuda == cuda] for cuda in MATRIX.rows)
         assert all(isinstance(outcome(row, host, device, kernel), Exception) for row in rows)
         return
     if update := re.search(r"Update the driver to (\S+) or newer, then", error.fix):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from llmkern.build.order import Order
+from llmkern.build.matrix_builder import MatrixBuilder
 from llmkern.build.wheel import build_wheel
 from llmkern.project.project import Project
 from support import REPOSITORY
@@ -15,7 +15,9 @@ from support.machines import driver, sample_wheel  # noqa: F401
 @pytest.fixture(scope="session")
 def llmkern_wheel(tmp_path_factory):
     """llmkern without kernels."""
-    return build_wheel(Order(Project.at(REPOSITORY)), tmp_path_factory.mktemp("llmkern"))
+    return build_wheel(
+        MatrixBuilder(Project.at(REPOSITORY)), (), tmp_path_factory.mktemp("llmkern")
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from llmkern.engines.vllm.image import with_vllm
 from llmkern.errors import RequestError
 from llmkern.project.project import Project
 from llmkern.project.request import Request
@@ -25,9 +26,14 @@ VLLM_EXTRA = (
 )
 
 
-def planned(root=SAMPLE, target="runtime", cuda="12.9", arch=None, wheel=None, **sources):
+def planned(
+    root=SAMPLE, target="runtime", cuda="12.9", arch=None, wheel=None, vllm=None, **sources
+):
     request = Request.parse([cuda] if cuda else [], [arch] if arch else [])
-    return Image.plan(Project.at(root), target, request, Sources(**sources), wheel)
+    project = Project.at(root)
+    return Image.plan(
+        project, target, request, with_vllm(Sources(**sources), project, target, vllm), wheel
+    )
 
 
 def job(image, pushes=()):

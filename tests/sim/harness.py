@@ -19,8 +19,8 @@ probes = Shim("probes", [])
 @cache
 def _modules():
     project = Project.at(PROJECT)
-    (row,) = plan.plan(project.matrix, Request.parse(["12.9"], ["sm90"]))
-    library = build_for_simulator(project, row.variants[0], "small", cudart.SOURCE)
+    (variant,) = plan.variants_in(plan.plan(project.matrix, Request.parse(["12.9"], ["sm90"])))
+    library = build_for_simulator(project, variant, "small", cudart.SOURCE)
     entries = fatbin.entries(gpu_code(library))
     return [entry.payload().decode() for entry in entries if entry.kind == "ptx"]
 

@@ -6,7 +6,6 @@ import pytest
 
 from llmkern.project.project import Project
 from llmkern.runtime.targets import CudaVersion
-from llmkern.toolchain import toolchain
 from sim.harness import PROJECT
 from support import REPOSITORY, layered_python, run, snapshot
 
@@ -14,7 +13,7 @@ from support import REPOSITORY, layered_python, run, snapshot
 def test_a_real_cudart_in_the_process_does_not_shadow_the_stand_in():
     """A CUDA build of torch loads cudart globally."""
     project = Project.at(PROJECT)
-    nvcc = toolchain.locked(project, project.matrix.toolkits[CudaVersion(12, 9)]).nvcc
+    nvcc = project.toolchain(CudaVersion(12, 9)).nvcc
     script = f"""
 import ctypes, torch, llmkern
 ctypes.CDLL({str(nvcc.parents[1] / "lib/libcudart.so.12")!r}, ctypes.RTLD_GLOBAL)

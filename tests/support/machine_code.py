@@ -10,7 +10,6 @@ from llmkern.project import plan
 from llmkern.project.project import Project
 from llmkern.runtime.targets import CudaVersion, Target
 from llmkern.sim import cudart
-from llmkern.toolchain import toolchain
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(.*?);", re.MULTILINE)
 
@@ -26,10 +25,9 @@ class Compiled:
     def of(cls, variant, family):
         cuda, sm = variant.split("-")
         project = Project.of_package("llmkern")
-        toolkit = plan.toolkit(project.matrix, CudaVersion.parse(cuda))
-        (planned,) = plan.plan_row(project.matrix, toolkit, [Target.parse(sm)]).variants
+        planned = plan.variant_for(project.matrix, Target.parse(sm), CudaVersion.parse(cuda))
         library = build_for_simulator(project, planned, family, cudart.SOURCE)
-        return cls(library, toolchain.locked(project, toolkit).nvcc.parent)
+        return cls(library, project.toolchain(planned.cuda).nvcc.parent)
 
     @property
     def messages(self):

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 import llmkern
-from llmkern.project.project import Project
 from llmkern.runtime.targets import CudaVersion
-from llmkern.toolchain import toolchain
-from support import SAMPLE, build_sample, run
+from llmkern.toolchain import locked, locks
+from support import build_sample, run
 
 A100, T4 = "80 NVIDIA A100-SXM4-80GB", "75 Tesla T4"
 H100, B200, RTX_5090 = "90 NVIDIA H100", "100 NVIDIA B200", "120 NVIDIA GeForce RTX 5090"
@@ -20,8 +19,7 @@ H100, B200, RTX_5090 = "90 NVIDIA H100", "100 NVIDIA B200", "120 NVIDIA GeForce 
 
 @cache
 def tools():
-    project = Project.at(SAMPLE)
-    return toolchain.locked(project, project.matrix.toolkits[CudaVersion(12, 9)])
+    return locked.install(locks.find(CudaVersion(12, 9)))
 
 
 # Each test folder imports these fixtures, and so has its own. The cache makes them share the work.

@@ -15,7 +15,8 @@ import pytest
 
 from llmkern.errors import LlmkernError, ToolchainError
 from llmkern.project.project import Project
-from llmkern.toolchain import cache, locks, toolchain
+from llmkern.runtime.targets import CudaVersion
+from llmkern.toolchain import cache, locks
 from support import REPOSITORY, build_sample, edit, run_llmkern
 
 
@@ -37,6 +38,7 @@ def conda_package(name, nvcc=b"genuine"):
 
 
 PACKAGE = conda_package("tool")
+CUDA = CudaVersion(12, 2)
 
 
 class Channel(ThreadingHTTPServer):
@@ -63,11 +65,9 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def channel(project, tmp_path, monkeypatch):
-    loaded = Project.at(project)
     record = {"sha256": hashlib.sha256(PACKAGE).hexdigest(), "size": len(PACKAGE)}
-    row = loaded.matrix.cuda[0]
-    lock = locks.Lock(locks.specs(loaded, row), {"noarch/tool-1-0.tar.bz2": record})
-    lock.write(locks.path(project, row))
+    lock = locks.Lock(CUDA, locks.specs(CUDA, gcc=12), {"noarch/tool-1-0.tar.bz2": record})
+    lock.write(locks.path(project, CUDA))
     with Channel() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("LLMKERN_CONDA_CHANNEL", f"http://127.0.0.1:{server.server_port}/mirror")
@@ -78,8 +78,7 @@ def channel(project, tmp_path, monkeypatch):
 
 
 def provision(project):
-    loaded = Project.at(project)
-    return toolchain.locked(loaded, loaded.matrix.cuda[0])
+    return Project.at(project).toolchain(CUDA)
 
 
 def test_builds_at_once_share_one_download(project, channel):
@@ -114,10 +113,10 @@ def test_an_interrupted_download_is_taken_up_again(project, channel):
 
 def test_every_row_of_llmkerns_matrix_has_a_lock_that_names_no_host():
     project = Project.at(REPOSITORY)
-    for row in project.matrix.cuda:
-        packages = locks.find(project, row).packages
-        assert any(f"/cuda-nvcc-tools-{row.version}." in path for path in packages)
-        assert "://" not in locks.path(REPOSITORY, row).read_text()
+    for cuda in project.matrix.rows:
+        packages = project.lock(cuda).packages
+        assert any(f"/cuda-nvcc-tools-{cuda}." in path for path in packages)
+        assert "://" not in locks.path(REPOSITORY, cuda).read_text()
 
 
 def test_a_lock_that_the_matrix_has_outgrown_is_refused(project):

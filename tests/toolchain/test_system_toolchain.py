@@ -5,18 +5,16 @@ import os
 import pytest
 
 from llmkern.errors import ToolchainError
-from llmkern.project.project import Project
 from llmkern.runtime.targets import CudaVersion
-from llmkern.toolchain import jobs, system, toolchain
-from support import REPOSITORY, build_sample, edit, run_llmkern
+from llmkern.toolchain import jobs, locked, locks, system
+from support import build_sample, edit, run_llmkern
 
 SYSTEM = "--toolchain", "system", "--arch", "sm80"
 
 
 @pytest.fixture
 def tools(monkeypatch, tmp_path):
-    own = Project.at(REPOSITORY)
-    tools = toolchain.locked(own, own.matrix.toolkits[CudaVersion(12, 2)])
+    tools = locked.install(locks.find(CudaVersion(12, 2)))
     monkeypatch.setenv("PATH", f"{tools.nvcc.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("CUDACXX", str(tools.nvcc))
     monkeypatch.setenv("CUDAHOSTCXX", str(tools.cxx))
@@ -92,6 +90,13 @@ def test_a_killed_compiler_is_reported_and_retried_with_fewer_jobs(
     )
     result = run_llmkern("build", *SYSTEM, cwd=project, status=status, CUDACXX=nvcc, MAX_JOBS=2)
     assert message in result.stderr
+
+
+def test_a_source_line_that_speaks_of_memory_is_not_taken_for_a_killed_compiler(project):
+    edit(project / "csrc/scale.cu", "#include", 'int x = absent("out of memory");\n#include')
+    result = run_llmkern("build", "--cuda", "12.9", "--arch", "80", "-j2", cwd=project, status=1)
+    assert '"absent" is undefined' in result.stderr
+    assert "killed" not in result.stderr
 
 
 @pytest.mark.parametrize(

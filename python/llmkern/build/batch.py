@@ -1,13 +1,15 @@
-"""Several wheels from one order, where one that fails does not lose the others."""
+"""Several wheels from one request, where one that fails does not lose the others."""
 
 import sys
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from llmkern.build import wheel
-from llmkern.build.order import Order
+from llmkern.build.builder import Builder
+from llmkern.project.identifier import BuildId, label_of
 from llmkern.runtime.errors import LlmkernError, RequestError
 from llmkern.toolchain import display
 from llmkern.toolchain.process import open_log
@@ -30,26 +32,26 @@ class Outcome:
         }
 
 
-def split(order: Order, *, bundle: bool, install: bool) -> list[Order]:
-    """An order for each wheel."""
-    orders = [order] if bundle else [replace(order, rows=[row]) for row in order.rows]
-    if install and len(orders) > 1:
+def split(builds: Sequence[BuildId], *, bundle: bool, install: bool) -> list[Sequence[BuildId]]:
+    """The builds of each wheel."""
+    wheels = [builds] if bundle else [[build] for build in builds]
+    if install and len(wheels) > 1:
         raise RequestError(
-            f"This builds {len(orders)} wheels, and only one can be installed.",
+            f"This builds {len(wheels)} wheels, and only one can be installed.",
             fix="Add --bundle, or give a single --cuda.",
         )
-    return orders
+    return list(wheels)
 
 
-def build_each(orders: list[Order], out: Path) -> list[Outcome]:
+def build_each(builder: Builder, wheels: Sequence[Sequence[BuildId]], out: Path) -> list[Outcome]:
     outcomes = []
-    for order in orders:
+    for builds in wheels:
         start, built, failure = time.monotonic(), None, None
         try:
-            built = wheel.build_wheel(order, out)
+            built = wheel.build_wheel(builder, builds, out)
         except LlmkernError as error:
             display.report(failure := error)
-        outcomes.append(Outcome(wheel.label(order), time.monotonic() - start, built, failure))
+        outcomes.append(Outcome(label_of(builds), time.monotonic() - start, built, failure))
     return outcomes
 
 

@@ -1,7 +1,6 @@
 """Packing a project's Python and its compiled variants into a wheel, with scikit-build-core."""
 
 import os
-import platform
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,14 +11,14 @@ from pathlib import Path
 from packaging.version import Version
 from pyproject_hooks import BuildBackendHookCaller
 
+from llmkern.build.builder import Settings
 from llmkern.project import plan
+from llmkern.project.identifier import labelled
 from llmkern.project.project import Project
-from llmkern.project.version import labelled
 from llmkern.runtime import manifest, sources
 from llmkern.runtime.errors import BuildError
+from llmkern.runtime.machine import host_cpu
 from llmkern.toolchain.process import Log, open_log
-
-Settings = Mapping[str, str | list[str]]
 
 OLDEST_MANYLINUX = Version("2.17")
 
@@ -32,7 +31,7 @@ class Packer:
         self._hooks = BuildBackendHookCaller(str(tree), "scikit_build_core.build", runner=self._run)
         self._settings = {"wheel.cmake": "false", "wheel.reproducible": "true", **settings}
         self._version = ""
-        base = metadata.version(project.package) if project.is_carried else self._read_version()
+        base = metadata.version(project.package) if tree != project.root else self._read_version()
         self._version = labelled(base, label)
 
     def write_metadata(self, out: Path) -> str:
@@ -49,7 +48,7 @@ class Packer:
         )
         if variants:
             glibc = max(OLDEST_MANYLINUX, *(Version(built.binary.glibc) for built in variants))
-            tag = f"py3-none-manylinux_{glibc.major}_{glibc.minor}_{platform.machine()}"
+            tag = f"py3-none-manylinux_{glibc.major}_{glibc.minor}_{host_cpu()}"
             folder = variants[0].library.parent
             settings |= {
                 "wheel.tags": tag,
@@ -93,7 +92,7 @@ def packer(project: Project, label: str, settings: Settings) -> Iterator[Packer]
 @contextmanager
 def _source_tree(project: Project) -> Iterator[Path]:
     """An install carries its sources but for the Python, which is the install itself."""
-    if not project.is_carried:
+    if project.root.name != sources.CARRIED_FOLDER:
         yield project.root
         return
     built = shutil.ignore_patterns(

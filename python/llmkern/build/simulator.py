@@ -8,25 +8,24 @@ from llmkern.build import cmake, workspace
 from llmkern.project.project import Project
 from llmkern.runtime import sources
 from llmkern.runtime.manifest import Variant
-from llmkern.toolchain import cache, display, jobs, locks, toolchain
+from llmkern.toolchain import cache, display, jobs, tools
 
 MESSAGES_FILE = "messages.txt"
 
 
 def build_for_simulator(project: Project, variant: Variant, kernel: str, stand_in: Path) -> Path:
     """A library with one kernel family of `variant`. The compilers' messages lie beside it."""
-    toolkit = project.matrix.toolkits[variant.cuda]
     recipe = (
         stand_in,
         project.root / "CMakeLists.txt",
         *sorted(cmake.MODULE_FOLDER.iterdir()),
-        *(Path(str(module.__file__)) for module in (cmake, workspace)),
+        *(Path(str(module.__file__)) for module in (cmake, tools, workspace)),
     )
     inputs = (
         variant.target,
         project.matrix.kernels[kernel],
-        locks.find(project, toolkit).digest,
-        [sources.digest(root) for root in (project.root, project.llmkern_root)],
+        project.lock(variant.cuda).digest,
+        [sources.digest(root) for root in (project.root, project.toolkit_root)],
         [path.read_bytes() for path in recipe],
     )
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
@@ -37,7 +36,7 @@ def build_for_simulator(project: Project, variant: Variant, kernel: str, stand_i
         compiled = cmake.compile_variants(
             project,
             [replace(variant, kernels=(kernel,))],
-            toolchain.locked(project, toolkit),
+            project.toolchain(variant.cuda),
             entry,
             job_count=jobs.requested(None),
             stand_in=stand_in,

@@ -8,11 +8,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from llmkern.project.matrix import Kernel
-from llmkern.project.project import Project
+from llmkern.project.matrix import Family
+from llmkern.project.project import COMMON_FOLDER, Project
 from llmkern.runtime.manifest import Variant
 from llmkern.runtime.sources import KERNEL_FOLDER
-from llmkern.toolchain.toolchain import Toolchain
+from llmkern.toolchain.tools import Toolchain
 
 
 def lay_out(
@@ -24,7 +24,7 @@ def lay_out(
 ) -> None:
     links = {
         KERNEL_FOLDER: project.root / KERNEL_FOLDER,
-        "common": project.llmkern_root / KERNEL_FOLDER / "common",
+        "common": project.toolkit_root / COMMON_FOLDER,
         "cutlass-include": toolchain.cutlass,
         "stand_in.c": stand_in,
     }
@@ -36,24 +36,24 @@ def lay_out(
     for variant in variants:
         kernels = []
         for name in variant.kernels:
-            kernel = project.matrix.kernels[name]
+            family = project.matrix.kernels[name]
             units = folder / "units" / variant.name / name
             units.mkdir(parents=True)
-            for file, text in _units(name, kernel, variant):
+            for file, text in _units(name, family, variant):
                 (units / file).write_text(text, encoding="utf-8")
-            kernels.append({"name": name, "flags": shlex.join(_flags(kernel, variant))})
+            kernels.append({"name": name, "flags": shlex.join(_flags(family, variant))})
         plan.append({"name": variant.name, "kernels": kernels})
     (folder / "plan.json").write_text(json.dumps({"variants": plan}))
 
 
-def _flags(kernel: Kernel, variant: Variant) -> list[str]:
+def _flags(family: Family, variant: Variant) -> list[str]:
     # The PTX is for the simulator, which runs the very objects that ship.
     arch = str(variant.target).removeprefix("sm_")
     code = f"--generate-code=arch=compute_{arch},code=[sm_{arch},compute_{arch}]"
-    return [code, *(["-isystem", "cutlass-include"] if kernel.libraries else []), *kernel.flags]
+    return [code, *(["-isystem", "cutlass-include"] if family.libraries else []), *family.flags]
 
 
-def _units(name: str, kernel: Kernel, variant: Variant) -> Iterator[tuple[str, str]]:
+def _units(name: str, family: Family, variant: Variant) -> Iterator[tuple[str, str]]:
     """The file name and text of a unit for each source, and for each combination of its `each`."""
     macros = {
         "LLMKERN_KERNEL": f'"{name}"',
@@ -61,7 +61,7 @@ def _units(name: str, kernel: Kernel, variant: Variant) -> Iterator[tuple[str, s
         "LLMKERN_SHARED_BYTES": variant.target.shared_bytes,
     }
     taken: set[str] = set()
-    for source in (source for source in kernel.sources if source.applies_to(variant.target.sm)):
+    for source in (source for source in family.sources if source.applies_to(variant.target.sm)):
         for values in itertools.product(*source.each.values()):
             stem = re.sub(r"[^\w-]", "_", "-".join([Path(source.file).stem, *values]), flags=re.A)
             stem = stem[:100]

@@ -40,27 +40,25 @@ def build(
     from rich.filesize import decimal
 
     from llmkern.build import batch
-    from llmkern.build.order import Order
-    from llmkern.project.project import Project
+    from llmkern.build.builder import Options
+    from llmkern.build.builders import builder_for
+    from llmkern.project.project import enclosing_root
     from llmkern.project.request import Request
-    from llmkern.toolchain import display
+    from llmkern.toolchain import display, resources
 
-    order = Order.place(
-        Project.here(),
-        Request.parse(cuda or (), arch or ()),
-        every_row=every_row,
-        toolchain=toolchain,
-        cutlass=cutlass,
-        job_count=jobs,
+    builder = builder_for(
+        enclosing_root() or resources.root(),
+        Request.parse(cuda or (), arch or (), every_row=every_row),
+        Options(toolchain, cutlass, jobs),
     )
-    orders = batch.split(order, bundle=bundle, install=install)
-    order.announce()
+    builds = batch.split(builder.builds, bundle=bundle, install=install)
+    builder.announce()
     if dry_run:
         if as_json:
-            print(json.dumps([v.to_json() for row in order.rows for v in row.variants], indent=2))
+            print(json.dumps(builder.to_json(), indent=2))
         return
 
-    outcomes = batch.build_each(orders, out)
+    outcomes = batch.build_each(builder, builds, out)
     wheels = [outcome.wheel for outcome in outcomes if outcome.wheel]
     if as_json:
         print(json.dumps([outcome.to_json() for outcome in outcomes], indent=2))

@@ -8,7 +8,7 @@ from typer import Option
 from llmkern.cli.options import Arch, Json
 
 
-class Target(str, Enum):
+class Stage(str, Enum):
     runtime = "runtime"
     serve = "serve"
     builder = "builder"
@@ -19,7 +19,7 @@ def image(
         list[str] | None, Option(metavar="VERSION", help="CUDA version, like 12.9.")
     ] = None,
     arch: Arch = None,
-    target: Annotated[Target, Option(case_sensitive=False, help="Which image.")] = Target.runtime,
+    target: Annotated[Stage, Option(case_sensitive=False, help="Which image.")] = Stage.runtime,
     wheel: Annotated[
         Path | None, Option(metavar="FILE", help="Use this wheel, and compile nothing.")
     ] = None,
@@ -69,15 +69,18 @@ def image(
     """
     from rich.filesize import decimal
 
+    from llmkern.engines.vllm.image import driver_note, with_vllm
     from llmkern.project.project import Project
     from llmkern.project.request import Request
     from llmkern.ship.image import Image
     from llmkern.ship.image_job import Job
     from llmkern.ship.image_sources import Sources
+    from llmkern.toolchain import display
 
-    request, sources = Request.parse(cuda or (), arch or ()), Sources(torch, vllm, torch_index)
+    project, request = Project.here(), Request.parse(cuda or (), arch or ())
+    sources = with_vllm(Sources(torch, torch_index), project, target.value, vllm)
     job = Job.of(
-        Image.plan(Project.here(), target.value, request, sources, wheel),
+        Image.plan(project, target.value, request, sources, wheel),
         name=tag,
         pushes=push or (),
         base=base,
@@ -85,6 +88,8 @@ def image(
         labels=label or (),
     )
     job.announce()
+    if note := driver_note(job.image):
+        display.say(note)
     report: dict[str, object] = {"image": job.name, "cuda": str(job.image.cuda), "push": job.pushes}
     lines = []
     if context and not dry_run:

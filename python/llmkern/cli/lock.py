@@ -10,15 +10,17 @@ def lock(cuda: Cuda = None) -> None:
     Example:
       llmkern lock --cuda 12.9
     """
-    from llmkern.project import plan
-    from llmkern.project.project import Project
+    from llmkern.project.project import Project, enclosing_root
     from llmkern.project.request import Request
-    from llmkern.toolchain import locks
+    from llmkern.runtime.errors import RequestError
 
-    project = Project.here()
-    toolkits = [
-        plan.toolkit(project.matrix, version) for version in Request.parse(cuda or ()).cudas
-    ]
-    for path, solved in locks.refresh(project, toolkits or project.matrix.cuda):
+    if not (root := enclosing_root()):
+        raise RequestError(
+            "There is no build_matrix.toml in this folder or above it.",
+            fix="Run `llmkern lock` in the project whose locks you want to refresh.",
+        )
+    project = Project.at(root)
+    cudas = Request.parse(cuda or ()).cudas or project.matrix.rows
+    for path, solved in project.refresh_locks(cudas):
         megabytes = sum(package["size"] for package in solved.packages.values()) // 10**6
         print(f"{path.relative_to(project.root)}: {len(solved.packages)} packages, {megabytes} MB")

@@ -38,13 +38,16 @@ def matrix(
     if request.cudas:
         request = request.or_environment()
     matrix = Project.here().matrix
-    rows = plan.plan(matrix, request)
+    planned = plan.plan(matrix, request)
+    variants = plan.variants_in(planned)
 
     if as_json or format is Format.json:
-        print(json.dumps([v.to_json() for row in rows for v in row.variants], indent=2))
+        print(json.dumps([variant.to_json() for variant in variants], indent=2))
     elif format is Format.github:
-        print(json.dumps(listing.github(rows)))
+        print(json.dumps(listing.github(planned)))
+    elif format is Format.markdown:
+        print(listing.markdown(variants))
     else:
-        print(listing.markdown(rows) if format is Format.markdown else listing.text(rows))
+        print(listing.text(variants, list(plan.substitutions(matrix, request))))
     for note in (*request.notes, *plan.rows_left_out(matrix, request)):
         display.say(note)

@@ -79,7 +79,7 @@ def planned(request: Request, machine: Machine, name: str | None = None) -> Judg
         request = replace(
             request, cudas=(plan.default_cuda(matrix, request.targets, machine.driver),)
         )
-    variants = [variant for row in plan.plan(matrix, request) for variant in row.variants]
+    variants = plan.variants_in(plan.plan(matrix, request))
     package = Package(matrix.package, variants, plan.buildable(matrix))
     return JudgedPackage(package, "as planned", host_cpu(), str(OLDEST_MANYLINUX))
 

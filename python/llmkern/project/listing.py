@@ -1,47 +1,45 @@
 """A plan as text, as a table for the docs, and as a CI workflow's matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from llmkern.project.plan import Row
+from llmkern.project.identifier import BuildId
+from llmkern.runtime.manifest import Variant
 
 
-def text(rows: Sequence[Row]) -> str:
+def text(variants: Sequence[Variant], notes: Sequence[str] = ()) -> str:
     lines = []
-    for row in rows:
-        for variant in row.variants:
-            lines.append(f"{variant.name:<12} {variant.target!s:<8} {', '.join(variant.kernels)}")
-            lines += (f"{'':21} without {name}: {why}" for name, why in variant.skipped.items())
-        lines += (f"CUDA {row.cuda}: {note}" for note in row.notes)
-    return "\n".join(lines)
+    for variant in variants:
+        lines.append(f"{variant.name:<12} {variant.target!s:<8} {', '.join(variant.kernels)}")
+        lines += (f"{'':21} without {name}: {why}" for name, why in variant.skipped.items())
+    return "\n".join([*lines, *notes])
 
 
-def markdown(rows: Sequence[Row]) -> str:
+def markdown(variants: Sequence[Variant]) -> str:
     """Each cell has a target, and the kernels that only some variants hold."""
-    variants = [variant for row in rows for variant in row.variants]
     sms = sorted({variant.target.sm for variant in variants})
     common = [name for name in variants[0].kernels if all(name in v.kernels for v in variants)]
+    cells = {
+        (v.cuda, v.target.sm): " + ".join(
+            [str(v.target), *(f"`{k}`" for k in v.kernels if k not in common)]
+        )
+        for v in variants
+    }
     table = [["CUDA", *(f"sm{sm}" for sm in sms)], ["---"] * (1 + len(sms))]
-    for row in rows:
-        cells = {
-            v.target.sm: " + ".join(
-                [str(v.target), *(f"`{k}`" for k in v.kernels if k not in common)]
-            )
-            for v in row.variants
-        }
-        table.append([str(row.cuda), *(cells.get(sm, "") for sm in sms)])
-    lines = [f"| {' | '.join(cells)} |" for cells in table]
+    for cuda in sorted({variant.cuda for variant in variants}):
+        table.append([str(cuda), *(cells.get((cuda, sm), "") for sm in sms)])
+    lines = [f"| {' | '.join(row)} |" for row in table]
     if common:
         lines += "", f"Every variant holds {', '.join(f'`{name}`' for name in common)}."
     return "\n".join(lines)
 
 
-def github(rows: Sequence[Row]) -> dict[str, object]:
+def github(builds: Mapping[BuildId, Sequence[Variant]]) -> dict[str, object]:
     jobs = [
         {
-            "cuda": str(row.cuda),
-            "arch": ",".join(str(variant.target) for variant in row.variants),
-            "label": row.label,
+            "cuda": str(build.cuda),
+            "arch": ",".join(str(variant.target) for variant in variants),
+            "label": build.label,
         }
-        for row in rows
+        for build, variants in builds.items()
     ]
     return {"include": jobs}

@@ -22,6 +22,7 @@ from pydantic import (
 )
 
 from llmkern.runtime.errors import RequestError
+from llmkern.runtime.manifest import Variant
 from llmkern.runtime.sources import KERNEL_FOLDER
 from llmkern.runtime.targets import OLDEST_CUDA, SMS, CudaVersion, Target, newest_gcc
 
@@ -98,8 +99,8 @@ class _Table(BaseModel):
         return dict(zip(keys, table.values(), strict=True))
 
 
-class Toolkit(_Table):
-    """One row of the matrix."""
+class Row(_Table):
+    """One CUDA version of the matrix, with its compiler and its targets."""
 
     version: Cuda
     gcc: int
@@ -107,7 +108,7 @@ class Toolkit(_Table):
     torch: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*(\+\w+)?$")] | None = None
 
     @model_validator(mode="after")
-    def _can_be_built(self) -> Toolkit:
+    def _can_be_built(self) -> Row:
         if self.version < OLDEST_CUDA:
             raise ValueError(f"CUDA {self.version} is too old. Use {OLDEST_CUDA} or newer.")
         if self.gcc > (limit := newest_gcc(self.version)):
@@ -149,7 +150,7 @@ SourceOrPath = Annotated[
 ]
 
 
-class Kernel(_Table):
+class Family(_Table):
     """A family of kernels, which a variant holds whole or not at all."""
 
     sources: Annotated[Many[SourceOrPath], Field(min_length=1)]
@@ -169,8 +170,8 @@ class Kernel(_Table):
 
 class Matrix(_Table):
     package: Identifier
-    cuda: Annotated[Many[Toolkit], Field(min_length=1)]
-    kernels: dict[Annotated[Identifier, BeforeValidator(_lower)], Kernel] = {}
+    cuda: Annotated[Many[Row], Field(min_length=1)]
+    kernels: dict[Annotated[Identifier, BeforeValidator(_lower)], Family] = {}
     cutlass: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")] | None = None
 
     @field_validator("kernels", mode="before")
@@ -182,13 +183,28 @@ class Matrix(_Table):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Matrix:
-        _refuse_repeats("CUDA", (toolkit.version for toolkit in self.cuda))
-        for name, kernel in self.kernels.items():
-            if kernel.libraries and not self.cutlass:
+        _refuse_repeats("CUDA", (row.version for row in self.cuda))
+        for name, family in self.kernels.items():
+            if family.libraries and not self.cutlass:
                 raise ValueError(f'{name} uses CUTLASS. Give its version, like cutlass = "4.3.5".')
         return self
 
     @property
-    def toolkits(self) -> dict[CudaVersion, Toolkit]:
+    def rows(self) -> dict[CudaVersion, Row]:
         """The rows by version, oldest first."""
         return {row.version: row for row in sorted(self.cuda, key=lambda row: row.version)}
+
+    def with_row_for(self, cuda: CudaVersion) -> Matrix:
+        """A version that the matrix lacks takes the targets of the nearest one before it."""
+        if cuda in self.rows:
+            return self
+        row = self.rows[max((v for v in self.rows if v < cuda), default=min(self.rows))]
+        targets = [target for target in row.targets if target.known_to(cuda)]
+        row = row.model_copy(update={"version": cuda, "targets": targets})
+        return self.model_copy(update={"cuda": [*self.cuda, row]})
+
+    def using_cutlass(self, variants: Iterable[Variant]) -> list[str]:
+        """The families in `variants` that do."""
+        return sorted(
+            {name for v in variants for name in v.kernels if self.kernels[name].libraries}
+        )

@@ -1,91 +1,98 @@
 """What a request builds: its variants, the kernels in each, and why the rest are left out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import product
 
-from llmkern.project.matrix import Kernel, Matrix, Toolkit, unknown_to
+from llmkern.project.identifier import BuildId
+from llmkern.project.matrix import Family, Matrix, Row, unknown_to
 from llmkern.project.request import Request
+from llmkern.runtime.advice import best_build
 from llmkern.runtime.errors import RequestError
-from llmkern.runtime.machine import Driver
+from llmkern.runtime.machine import Driver, Gpu
 from llmkern.runtime.manifest import Variant
 from llmkern.runtime.targets import SMS, CudaVersion, Target
 
 
-@dataclass(frozen=True)
-class Row:
-    """The variants of one CUDA version."""
-
-    toolkit: Toolkit
-    variants: tuple[Variant, ...]
-    notes: tuple[str, ...] = ()
-
-    @property
-    def cuda(self) -> CudaVersion:
-        return self.toolkit.version
-
-    @property
-    def label(self) -> str:
-        """The local version of its wheel: `cu129`, or `cu129.sm80` for part of the row."""
-        targets = [variant.target for variant in self.variants]
-        sms = [] if set(targets) == set(self.toolkit.targets) else [f"sm{t.sm}" for t in targets]
-        return ".".join([self.cuda.tag, *sms])
+def plan(matrix: Matrix, request: Request) -> dict[BuildId, list[Variant]]:
+    """A build for each CUDA version asked for or, with none, for each that knows the targets."""
+    planned = {}
+    for row in _rows(matrix, request):
+        targets = _targets(matrix, row, request.targets)
+        build = BuildId(row.version, () if set(targets) == set(row.targets) else targets)
+        planned[build] = [_variant(matrix, row.version, target) for target in targets]
+    return planned
 
 
-def plan(matrix: Matrix, request: Request) -> list[Row]:
-    """One row for each CUDA version asked for or, with none, for each that knows the targets."""
-    cudas = request.cudas or _capable(matrix, request.targets)
-    return [plan_row(matrix, toolkit(matrix, cuda), request.targets) for cuda in cudas]
+def variants_in(planned: Mapping[BuildId, Sequence[Variant]]) -> list[Variant]:
+    return [variant for variants in planned.values() for variant in variants]
+
+
+def variant_for(matrix: Matrix, target: Target, cuda: CudaVersion | None = None) -> Variant:
+    """The variant that serves `target`, by default from the CUDA that most drivers run."""
+    request = Request((cuda or default_cuda(matrix, [target], None),), (target,))
+    return variants_in(plan(matrix, request))[0]
 
 
 def buildable(matrix: Matrix) -> list[Variant]:
     """Every variant that some request builds."""
     variants: dict[str, Variant] = {}
-    for row, sm in product(matrix.toolkits.values(), SMS):
+    for cuda, sm in product(matrix.rows, SMS):
         with suppress(RequestError):
-            variants |= {v.name: v for v in plan_row(matrix, row, [Target(sm)]).variants}
+            variant = variant_for(matrix, Target(sm), cuda)
+            variants[variant.name] = variant
     return list(variants.values())
+
+
+def default_cuda(matrix: Matrix, targets: Sequence[Target], driver: Driver | None) -> CudaVersion:
+    """The version that an error or doctor would advise. With no driver, one that most can run."""
+    capable = _capable(matrix, targets)
+    if not (driver and driver.runs(capable[0])):
+        driver = Driver(capable[0])
+    variants = [variant for variant in buildable(matrix) if variant.cuda in capable]
+    best = best_build(variants, [Gpu("", target.sm) for target in targets], driver)
+    # With no such build, planning says why it would hold no kernel.
+    return best.variants[0].cuda if best else capable[-1]
+
+
+def substitutions(matrix: Matrix, request: Request) -> Iterator[str]:
+    """A note for each target that is built differently than it was asked for."""
+    for row, target in product(_rows(matrix, request), request.targets):
+        serving = _serving(row, target)
+        if serving and (serving.sm != target.sm or target.suffix not in ("", serving.suffix)):
+            yield f"CUDA {row.version}: {target} is served by the code for {serving}."
 
 
 def rows_left_out(matrix: Matrix, request: Request) -> list[str]:
     """Why each CUDA version that `plan` passes over is left out."""
     return [
         unknown_to(target, cuda)
-        for cuda, row in matrix.toolkits.items()
+        for cuda, row in matrix.rows.items()
         for target in request.targets
         if not request.cudas and not _serving(row, target)
     ]
 
 
-def default_cuda(matrix: Matrix, targets: Sequence[Target], driver: Driver | None) -> CudaVersion:
-    """The newest version that `driver` supports. Without a driver, the one that most support."""
-    capable = _capable(matrix, targets)
-    major = max(capable[0].major, driver.cuda.major if driver else 0)
-    return max(cuda for cuda in capable if cuda.major <= major)
+def _rows(matrix: Matrix, request: Request) -> list[Row]:
+    return [row_of(matrix, cuda) for cuda in request.cudas or _capable(matrix, request.targets)]
 
 
-def plan_row(matrix: Matrix, toolkit: Toolkit, wanted: Sequence[Target] = ()) -> Row:
+def _targets(matrix: Matrix, row: Row, wanted: Sequence[Target]) -> tuple[Target, ...]:
     built: dict[int, Target] = {}
-    notes = []
     # Where two requests name one SM, the later and more specific is built.
-    for target in sorted(wanted or toolkit.targets, key=lambda target: target.specificity):
-        serving = _serving(toolkit, target)
-        if serving is None:
-            raise _impossible(matrix, toolkit.version, target)
+    for target in sorted(wanted or row.targets, key=lambda target: target.specificity):
+        if (serving := _serving(row, target)) is None:
+            raise _impossible(matrix, row.version, target)
         built[serving.sm] = serving
-        if serving.sm != target.sm or target.suffix not in ("", serving.suffix):
-            notes.append(f"{target} is served by the code for {serving}.")
-    variants = (_variant(matrix, toolkit.version, target) for target in sorted(built.values()))
-    return Row(toolkit, tuple(variants), tuple(notes))
+    return tuple(sorted(built.values()))
 
 
-def _serving(toolkit: Toolkit, wanted: Target) -> Target | None:
+def _serving(row: Row, wanted: Target) -> Target | None:
     """The row's target that runs on that GPU, or else `wanted` itself if nvcc knows it."""
-    fitting = [target for target in toolkit.targets if target.runs_on(wanted.sm)]
+    fitting = [target for target in row.targets if target.runs_on(wanted.sm)]
     if fitting:
         return max(fitting, key=lambda target: target.specificity)
-    return wanted if wanted.known_to(toolkit.version) else None
+    return wanted if wanted.known_to(row.version) else None
 
 
 def _capable(matrix: Matrix, targets: Sequence[Target]) -> list[CudaVersion]:
@@ -93,7 +100,7 @@ def _capable(matrix: Matrix, targets: Sequence[Target]) -> list[CudaVersion]:
         return capable
     for target in targets:
         if not _rows_serving(matrix, [target]):
-            raise _impossible(matrix, max(matrix.toolkits), target)
+            raise _impossible(matrix, max(matrix.rows), target)
     raise RequestError(
         f"No one CUDA version compiles for all of {', '.join(map(str, targets))}.",
         fix="Build them separately.",
@@ -101,8 +108,8 @@ def _capable(matrix: Matrix, targets: Sequence[Target]) -> list[CudaVersion]:
 
 
 def _rows_serving(matrix: Matrix, targets: Sequence[Target]) -> list[CudaVersion]:
-    rows = matrix.toolkits.items()
-    return [cuda for cuda, toolkit in rows if all(_serving(toolkit, t) for t in targets)]
+    rows = matrix.rows.items()
+    return [cuda for cuda, row in rows if all(_serving(row, t) for t in targets)]
 
 
 def _impossible(matrix: Matrix, cuda: CudaVersion, target: Target) -> RequestError:
@@ -113,20 +120,20 @@ def _impossible(matrix: Matrix, cuda: CudaVersion, target: Target) -> RequestErr
     return RequestError(unknown_to(target, cuda), fix=fix)
 
 
-def toolkit(matrix: Matrix, cuda: CudaVersion) -> Toolkit:
-    if cuda not in matrix.toolkits:
+def row_of(matrix: Matrix, cuda: CudaVersion) -> Row:
+    if cuda not in matrix.rows:
         raise RequestError(
             f"CUDA {cuda} is not in the matrix of {matrix.package}.",
-            fix=f"Choose {_either(list(matrix.toolkits))}. A build runs on any driver of its major "
+            fix=f"Choose {_either(list(matrix.rows))}. A build runs on any driver of its major "
             "version. To add a version, list it in build_matrix.toml and run `llmkern lock`.",
         )
-    return matrix.toolkits[cuda]
+    return matrix.rows[cuda]
 
 
 def _variant(matrix: Matrix, cuda: CudaVersion, target: Target) -> Variant:
     obstacles = {
-        name: "; ".join(_obstacles(kernel, cuda, target.sm))
-        for name, kernel in matrix.kernels.items()
+        name: "; ".join(_obstacles(family, cuda, target.sm))
+        for name, family in matrix.kernels.items()
     }
     skipped = {name: why for name, why in obstacles.items() if why}
     variant = Variant(
@@ -141,14 +148,14 @@ def _variant(matrix: Matrix, cuda: CudaVersion, target: Target) -> Variant:
     return variant
 
 
-def _obstacles(kernel: Kernel, cuda: CudaVersion, sm: int) -> Iterator[str]:
-    if kernel.sms is not None and sm not in kernel.sms:
-        yield f"needs {_either([f'sm{n}' for n in kernel.sms])}, and this variant is for sm{sm}"
-    elif sm < kernel.min_sm:
-        yield f"needs sm{kernel.min_sm} or newer, and this variant is for sm{sm}"
-    elif not any(source.applies_to(sm) for source in kernel.sources):
+def _obstacles(family: Family, cuda: CudaVersion, sm: int) -> Iterator[str]:
+    if family.sms is not None and sm not in family.sms:
+        yield f"needs {_either([f'sm{n}' for n in family.sms])}, and this variant is for sm{sm}"
+    elif sm < family.min_sm:
+        yield f"needs sm{family.min_sm} or newer, and this variant is for sm{sm}"
+    elif not any(source.applies_to(sm) for source in family.sources):
         yield f"has no source for sm{sm}"
-    if cuda < (needed := kernel.min_cuda.get(sm, cuda)):
+    if cuda < (needed := family.min_cuda.get(sm, cuda)):
         yield f"needs CUDA {needed} or newer, and this variant is built with {cuda}"
 
 

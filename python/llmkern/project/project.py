@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import importlib.util
-import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
+from llmkern.project import plan
 from llmkern.project.matrix import Matrix
 from llmkern.runtime import sources
 from llmkern.runtime.errors import MatrixError, RequestError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from llmkern.runtime.targets import CudaVersion
+from llmkern.toolchain import locked, locks, resources
+from llmkern.toolchain.conda import conda
+from llmkern.toolchain.locks import Lock
+from llmkern.toolchain.toml_file import read_toml
+from llmkern.toolchain.tools import Toolchain
 
 SCHEMA = 1
-MAX_TOML_BYTES = 1 << 20
+COMMON_FOLDER = Path(sources.KERNEL_FOLDER, "common")
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Project:
     def at(cls, root: Path) -> Project:
         path = root / sources.MATRIX_FILE
         matrix = read_matrix(path)
-        for name, kernel in matrix.kernels.items():
-            for source in kernel.sources:
+        for name, family in matrix.kernels.items():
+            for source in family.sources:
                 if not (root / source.file).is_file():
                     raise MatrixError(
                         f"{path}: kernels.{name} lists {source.file}, which does not exist.",
@@ -43,56 +44,56 @@ class Project:
 
     @classmethod
     def of_package(cls, package: str) -> Project:
-        return cls.at(root_of_package(package))
+        spec = importlib.util.find_spec(package)
+        if spec and spec.origin and (root := sources.root_of(Path(spec.origin).parent)):
+            return cls.at(root)
+        raise RequestError(
+            f"The kernel sources of {package} are not installed.",
+            fix=f"Run `pip install -e .` in its checkout, or import {package} from there.",
+        )
 
     @classmethod
     def here(cls) -> Project:
-        """The project that the current folder is in, or else llmkern's own sources."""
-        for folder in (Path.cwd(), *Path.cwd().parents):
-            if (folder / sources.MATRIX_FILE).exists():
-                return cls.at(folder)
-        return cls.of_package("llmkern")
+        """The project that the current folder is in, or else the one that the toolkit came with."""
+        return cls.at(enclosing_root() or resources.root())
 
     @property
     def package(self) -> str:
         return self.matrix.package
 
     @property
-    def llmkern_root(self) -> Path:
-        """The sources of the llmkern whose calling convention the project is compiled against."""
-        return self.root if self.package == "llmkern" else root_of_package("llmkern")
+    def holds_toolkit(self) -> bool:
+        """Whether the calling convention, and so the toolkit, is among these very sources."""
+        return (self.root / COMMON_FOLDER / "llmkern/op.h").exists()
 
     @property
-    def is_carried(self) -> bool:
-        """Whether these are the sources inside an installed package."""
-        return self.root.name == sources.CARRIED_FOLDER
+    def toolkit_root(self) -> Path:
+        """The sources of the calling convention that the project is compiled against."""
+        return self.root if self.holds_toolkit else resources.root()
+
+    def lock(self, cuda: CudaVersion) -> Lock:
+        return locks.find(cuda, self._specs(cuda), self.root)
+
+    def toolchain(self, cuda: CudaVersion) -> Toolchain:
+        return locked.install(self.lock(cuda))
+
+    def refresh_locks(self, cudas: Iterable[CudaVersion]) -> Iterator[tuple[Path, Lock]]:
+        """Solve each version's toolchain anew, and write its lock."""
+        wanted = {cuda: self._specs(cuda) for cuda in cudas}
+        with conda() as solver:
+            for cuda, specs in wanted.items():
+                lock = Lock(cuda, specs, solver.solve(specs, locks.PLATFORM))
+                lock.write(path := locks.path(self.root, cuda))
+                yield path, lock
+
+    def _specs(self, cuda: CudaVersion) -> list[str]:
+        return locks.specs(cuda, plan.row_of(self.matrix, cuda).gcc, self.matrix.cutlass)
 
 
-def root_of_package(package: str) -> Path:
-    spec = importlib.util.find_spec(package)
-    if spec and spec.origin and (root := sources.root_of(Path(spec.origin).parent)):
-        return root
-    raise RequestError(
-        f"The kernel sources of {package} are not installed.",
-        fix=f"Run `pip install -e .` in its checkout, or import {package} from there.",
-    )
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_TOML_BYTES:
-            raise MatrixError(f"{path} is over the limit of 1 MiB.", fix="Check that it is TOML.")
-        # Floats stay text, so that an unquoted 12.10 is not 12.1.
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=str)
-    except OSError as error:
-        raise MatrixError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise MatrixError(f"{path} is not UTF-8 text.", fix="Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise MatrixError(
-            f"{path} is not valid TOML: {error}.",
-            fix='Put text in straight quotes, like "90a", and write paths with forward slashes.',
-        ) from error
+def enclosing_root() -> Path | None:
+    """The nearest folder with a matrix file, from the current one up."""
+    folders = Path.cwd(), *Path.cwd().parents
+    return next((folder for folder in folders if (folder / sources.MATRIX_FILE).exists()), None)
 
 
 def read_matrix(path: Path) -> Matrix:

@@ -20,14 +20,22 @@ _GENERATIONS = {"ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "10
 class Request:
     cudas: tuple[CudaVersion, ...] = ()
     targets: tuple[Target, ...] = ()  # Empty means every target of each row.
+    every_row: bool = False  # Without this or `cudas`, a build takes what this machine needs.
     notes: tuple[str, ...] = ()  # What the user should know about how their words were read.
 
     @classmethod
     def parse(
-        cls, cuda: Iterable[str] = (), arch: Iterable[str] = (), *, any_gpu: bool = False
+        cls,
+        cuda: Iterable[str] = (),
+        arch: Iterable[str] = (),
+        *,
+        every_row: bool = False,
+        any_gpu: bool = False,
     ) -> Request:
         """Read the values of `--cuda` and `--arch`, each of which may be a list."""
         cudas = {CudaVersion.parse(word) for word in _words(cuda, "CUDA version")}
+        if every_row and cudas:
+            raise RequestError("--all and --cuda contradict each other.", fix="Give one of them.")
         targets: list[Target] = []
         notes = []
         for word in _words(arch, "GPU architecture"):
@@ -36,7 +44,7 @@ class Request:
                 notes.append(f"{word} gives machine code alone: the loader never compiles PTX.")
             names = _gpus_present() if name == "native" else _GENERATIONS.get(name, name).split()
             targets += map(Target.parse if any_gpu else known_target, names or [word])
-        return cls(tuple(sorted(cudas)), tuple(dict.fromkeys(targets)), tuple(notes))
+        return cls(tuple(sorted(cudas)), tuple(dict.fromkeys(targets)), every_row, tuple(notes))
 
     def or_environment(self) -> Request:
         """Where no target was given, take those of `TORCH_CUDA_ARCH_LIST`."""

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from llmkern.project import version
+from llmkern.project.identifier import KERNEL_FREE, labelled
 from llmkern.project.project import Project
 from llmkern.runtime.errors import RequestError
+from llmkern.toolchain import resources
 
 _TEMPLATE = Path(__file__).with_name("template")
 _TAKEN = {*sys.stdlib_module_names, "llmkern", "torch", "numpy", "pytest", "tests"}
@@ -64,11 +65,11 @@ def _destination(source: Path, package: str) -> str:
 
 
 def _rows() -> str:
-    """llmkern's own rows, since its locks serve any project that has none."""
+    """The toolkit's own rows, since its locks serve any project that has none."""
     return "\n".join(
         f'\n[[cuda]]\nversion = "{row.version}"\ngcc = {row.gcc}\n'
         f"targets = {json.dumps([str(target).removeprefix('sm_') for target in row.targets])}"
-        for row in Project.of_package("llmkern").matrix.cuda
+        for row in Project.at(resources.root()).matrix.cuda
     )
 
 
@@ -82,7 +83,7 @@ def _installed_from() -> str | None:
 
 def _requirement(url: str | None) -> str:
     if url is None:
-        return f"llmkern=={version.labelled(metadata.version('llmkern'), version.KERNEL_FREE)}"
+        return f"llmkern=={labelled(metadata.version('llmkern'), KERNEL_FREE)}"
     try:
         if "://" in url and Requirement(f"llmkern @ {url}").url == url:
             return f"llmkern @ {url}"

@@ -63,5 +63,6 @@ def build_command(package: str, options: str, platform: str = "linux-x86_64") ->
     if platform != "linux-x86_64":
         words.append("--toolchain system")  # The toolchains that llmkern fetches are for x86-64.
     command = " ".join(filter(None, words))
-    # Anywhere else, the command builds llmkern's own sources.
-    return command if package == "llmkern" else f"{command}   (in the source folder of {package})"
+    # Outside any project, the command builds the package that the toolkit came in.
+    came_with_toolkit = __package__ == f"{package}.runtime"
+    return command if came_with_toolkit else f"{command}   (in the source folder of {package})"

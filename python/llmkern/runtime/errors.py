@@ -108,6 +108,6 @@ class SimulationError(LlmkernError, RuntimeError):
 
 
 class EngineError(LlmkernError, RuntimeError):
-    """vLLM or transformers cannot run this model on llmkern's kernels."""
+    """An inference engine cannot run this model on the package's kernels."""
 
     code = "engine"

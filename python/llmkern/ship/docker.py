@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmkern.runtime.errors import BuildError, RequestError
-from llmkern.toolchain.provision import CHANNEL_VARIABLE
+from llmkern.toolchain.conda import CHANNEL_VARIABLE
 
 _MIRROR_VARIABLES = "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", CHANNEL_VARIABLE
 _CERTIFICATE_VARIABLES = "PIP_CERT", "SSL_CERT_FILE"

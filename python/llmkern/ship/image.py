@@ -8,73 +8,73 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from llmkern.build.order import Order
-from llmkern.project import plan
+from llmkern.build.builder import Options
+from llmkern.build.matrix_builder import MatrixBuilder
+from llmkern.project.identifier import BuildId, label_of
 from llmkern.project.project import Project
 from llmkern.project.request import Request
 from llmkern.runtime.errors import RequestError
-from llmkern.runtime.targets import CudaVersion, Target
+from llmkern.runtime.targets import CudaVersion
 from llmkern.ship.image_sources import Sources
 from llmkern.ship.wheelfile import WheelFile
-from llmkern.toolchain import locks
+from llmkern.toolchain import resources
 
 
 @dataclass(frozen=True)
 class Image:
     project: Project
-    target: str  # A stage of the Dockerfile: builder, runtime or serve.
-    cuda: CudaVersion
-    label: str
-    kernels: Order | WheelFile  # Still to be compiled, or given.
+    stage: str  # Of the Dockerfile, as `--target` names it.
+    builds: Sequence[BuildId]  # Several only in a bundle that was given.
+    kernels: MatrixBuilder | WheelFile  # Still to be compiled, or given.
     sources: Sources
-    archs: Sequence[Target] = ()  # What a builder builds by default. Empty means the whole row.
 
     @classmethod
     def plan(
-        cls, project: Project, target: str, request: Request, sources: Sources, wheel: Path | None
+        cls, project: Project, stage: str, request: Request, sources: Sources, wheel: Path | None
     ) -> Image:
-        if target == "serve" and project.package != "llmkern":
-            raise RequestError(
-                f"The serve image runs llmkern's kernels, and this project is {project.package}.",
-                fix="Choose `--target runtime`, or run the command outside the project.",
-            )
         if len(request.cudas) > 1:
             raise RequestError(
                 "An image is for one CUDA version.", fix="Run the command once for each."
             )
         if wheel:
-            image = cls._around(WheelFile.read(wheel), project, target, request, sources)
+            image = cls._around(WheelFile.read(wheel), project, stage, request, sources)
         else:
-            order = Order.place(project, request)
-            (row,) = order.rows
-            archs = [v.target for v in row.variants if row.label != row.cuda.tag]
-            image = cls(project, target, row.cuda, row.label, order, sources, archs)
-        sources.check_for(target)
-        if target == "runtime" and not sources.torch:
+            builder = MatrixBuilder.plan(project.root, request, Options())
+            image = cls(project, stage, builder.builds, builder, sources)
+        sources.check_for(stage)
+        if stage == "runtime" and not sources.torch:
             return replace(image, sources=replace(sources, torch=_row_torch(project, image.cuda)))
         return image
 
     @classmethod
     def _around(
-        cls, wheel: WheelFile, project: Project, target: str, request: Request, sources: Sources
+        cls, wheel: WheelFile, project: Project, stage: str, request: Request, sources: Sources
     ) -> Image:
-        if target == "builder":
+        if stage == "builder":
             raise RequestError("A builder image holds no kernels.", fix="Leave --wheel out.")
         if wheel.name != canonicalize_name(project.package):
             raise RequestError(
                 f"{wheel.path.name} is not a wheel of {project.package}.",
                 fix=f"Run the command in the folder of {wheel.name}.",
             )
-        if not (cuda := wheel.oldest_cuda):
+        if not wheel.builds:
             raise RequestError(
                 f"{wheel.path.name} holds no kernels.", fix="Give one from `llmkern build`."
             )
-        if request.targets or request.cudas not in ((), (cuda,)):
+        if request.targets or request.cudas not in ((), (wheel.builds[0].cuda,)):
             raise RequestError(
                 f"{wheel.path.name} is already built for {wheel.label}.",
                 fix="Leave out --cuda and --arch, or leave out --wheel.",
             )
-        return cls(project, target, cuda, wheel.label, wheel, sources)
+        return cls(project, stage, wheel.builds, wheel, sources)
+
+    @property
+    def cuda(self) -> CudaVersion:
+        return self.builds[0].cuda
+
+    @property
+    def label(self) -> str:
+        return label_of(self.builds)
 
     @property
     def repository(self) -> str:
@@ -82,17 +82,13 @@ class Image:
 
     @property
     def tag(self) -> str:
-        return f"{self.label}-{self.target}"
-
-    @property
-    def lock_file(self) -> Path:
-        return locks.path(self.project.root, plan.toolkit(self.project.matrix, self.cuda))
+        return f"{self.label}-{self.stage}"
 
 
 def _row_torch(project: Project, cuda: CudaVersion) -> str:
-    """The torch that the project's row names, or else llmkern's row."""
-    for matrix in (project.matrix, Project.of_package("llmkern").matrix):
-        if (row := matrix.toolkits.get(cuda)) and row.torch:
+    """The torch that the project's row names, or else the toolkit's own row."""
+    for matrix in (project.matrix, Project.at(resources.root()).matrix):
+        if (row := matrix.rows.get(cuda)) and row.torch:
             return row.torch
     raise RequestError(
         f"The matrix names no torch for CUDA {cuda}.",

@@ -8,59 +8,60 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from llmkern.build.order import Order
+from llmkern.build.matrix_builder import MatrixBuilder
 from llmkern.build.wheel import build_wheel
-from llmkern.project.project import Project, root_of_package
+from llmkern.project.project import Project
 from llmkern.runtime.sources import MATRIX_FILE
 from llmkern.ship.image import Image
 from llmkern.ship.wheelfile import WheelFile
+from llmkern.toolchain import locks, resources
 
 
 def lay_out(image: Image, folder: Path) -> list[str]:
     """Fill `folder`, and return the options of `docker build` that go with it."""
-    for file in (root_of_package("llmkern") / "Dockerfiles").iterdir():
+    for file in (resources.root() / "Dockerfiles").iterdir():
         if file.is_file():
             shutil.copyfile(file, folder / file.name)
     wheels = folder / "wheels"
     wheels.mkdir()
-    labels = {"title": f"{image.project.package} {image.target}"}
-    if image.target == "builder":
-        _add_llmkern(wheels)
+    labels = {"title": f"{image.project.package} {image.stage}"}
+    if image.stage == "builder":
+        _add_toolkit(wheels)
         _add_matrix(image, folder / "matrix")
-        arguments = {"CUDA": str(image.cuda), "ARCH": ",".join(map(str, image.archs))}
+        arguments = {"CUDA": str(image.cuda), "ARCH": ",".join(map(str, image.builds[0].targets))}
         labels["description"] = f"Builds {image.project.package} with CUDA {image.cuda}, offline"
         labels["version"] = image.label
     else:
         wheel = _add_kernels(image.kernels, wheels)
-        if image.project.package != "llmkern":
-            _add_llmkern(wheels)
+        if not image.project.holds_toolkit:
+            _add_toolkit(wheels)
         (dependencies := folder / "dependencies").mkdir()
-        image.sources.write(dependencies, wheel, "vllm" if image.target == "serve" else None)
+        image.sources.write(dependencies, wheel)
         arguments = {"CUDA_MAJOR": str(image.cuda.major), "PACKAGE": image.project.package}
         labels |= {name: value for name, value in _described(wheel) if value}
     return [
-        f"--target={image.target}",
+        f"--target={image.stage}",
         *(f"--build-arg={name}={value}" for name, value in arguments.items()),
         *(f"--label=org.opencontainers.image.{name}={value}" for name, value in labels.items()),
     ]
 
 
-def _add_kernels(kernels: Order | WheelFile, wheels: Path) -> WheelFile:
+def _add_kernels(kernels: MatrixBuilder | WheelFile, wheels: Path) -> WheelFile:
     if isinstance(kernels, WheelFile):
         shutil.copyfile(kernels.path, wheels / kernels.path.name)
         return kernels
-    return WheelFile.read(build_wheel(kernels, wheels))
+    return WheelFile.read(build_wheel(kernels, kernels.builds, wheels))
 
 
-def _add_llmkern(wheels: Path) -> None:
+def _add_toolkit(wheels: Path) -> None:
     """This very llmkern, without kernels. Given the file, pip asks no index for that name."""
-    build_wheel(Order(Project.of_package("llmkern")), wheels)
+    build_wheel(MatrixBuilder(Project.at(resources.root())), (), wheels)
 
 
 def _add_matrix(image: Image, folder: Path) -> None:
     root = image.project.root
     # A project with no lock of its own uses llmkern's.
-    for file in filter(Path.exists, (root / MATRIX_FILE, image.lock_file)):
+    for file in filter(Path.exists, (root / MATRIX_FILE, locks.path(root, image.cuda))):
         copy = folder / file.relative_to(root)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)

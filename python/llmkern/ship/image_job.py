@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmkern.build.order import Order
+from llmkern.build.matrix_builder import MatrixBuilder
 from llmkern.runtime.errors import RequestError
 from llmkern.ship import docker, image_context
 from llmkern.ship.image import Image
@@ -43,17 +43,11 @@ class Job:
         return cls(image, name, [docker.with_tag(to, image.tag) for to in pushes], options)
 
     def announce(self) -> None:
-        image = self.image
-        if isinstance(image.kernels, Order):
-            image.kernels.announce()
+        if isinstance(self.image.kernels, MatrixBuilder):
+            self.image.kernels.announce()
         display.say(f"Image {self.name}")
         for reference in self.pushes:
             display.say(f"To be pushed to {reference}")
-        if image.target == "serve" and image.cuda.major < 13 and not image.sources.vllm:
-            display.say(
-                "PyPI's vLLM is built with CUDA 13, so this image will need a CUDA 13 driver. "
-                "For a CUDA 12 driver, give a CUDA 12 build with --vllm and --torch-index."
-            )
 
     def build(self) -> int:
         """Build and push the image, and return its size in bytes."""

@@ -1,9 +1,9 @@
-"""Where an image's torch or vLLM comes from, as a requirements file for pip."""
+"""Where an image's torch and other large packages come from, as a requirements file for pip."""
 
 import re
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -16,16 +16,15 @@ _URL = re.compile(r"https?://\S+", re.I)
 
 @dataclass(frozen=True)
 class Sources:
-    """`torch` and `vllm` are each a version, a requirement, a wheel's path or a wheel's URL."""
+    """A source is a version, a requirement, a wheel's path or a wheel's URL."""
 
     torch: str | None = None
-    vllm: str | None = None
     torch_index: str | None = None
+    extra: str | None = None  # An extra of the wheel, whose requirements the image also holds.
+    others: Mapping[str, str] = field(default_factory=dict)  # More sources, by package.
 
-    def check_for(self, target: str) -> None:
-        if self.vllm and target != "serve":
-            raise RequestError("Only the serve image holds vLLM.", fix="Add `--target serve`.")
-        if target == "builder" and (self.torch or self.torch_index):
+    def check_for(self, stage: str) -> None:
+        if stage == "builder" and (self.torch or self.torch_index):
             raise RequestError("A builder image holds no torch.", fix="Leave its options out.")
         if self.torch_index and not _URL.fullmatch(self.torch_index):
             raise RequestError(
@@ -35,20 +34,20 @@ class Sources:
         for name, source in self._given().items():
             _locate(name, source)
 
-    def write(self, folder: Path, wheel: WheelFile, extra: str | None) -> None:
-        """Write requirements.txt for these and the wheel's `extra`, beside the files it names."""
+    def write(self, folder: Path, wheel: WheelFile) -> None:
+        """Write requirements.txt for these, beside the files it names."""
         lines = [f"--extra-index-url {self.torch_index}"] if self.torch_index else []
         for name, source in self._given().items():
             if isinstance(found := _locate(name, source), Path):
                 shutil.copyfile(found, folder / found.name)
                 found = f"./{found.name}"
             lines.append(found)
-        if extra:
-            lines += _requirements_of(wheel, extra)
+        if self.extra:
+            lines += _requirements_of(wheel, self.extra)
         (folder / "requirements.txt").write_text("\n".join([*lines, ""]), encoding="utf-8")
 
     def _given(self) -> dict[str, str]:
-        sources = {"torch": self.torch, "vllm": self.vllm}
+        sources = {"torch": self.torch, **self.others}
         return {name: source.strip() for name, source in sources.items() if source}
 
 

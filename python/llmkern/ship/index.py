@@ -21,7 +21,7 @@ from urllib.parse import quote, urlsplit
 
 from filelock import FileLock
 
-from llmkern.project.version import KERNEL_FREE
+from llmkern.project.identifier import KERNEL_FREE
 from llmkern.runtime.errors import MalformedError, RequestError
 from llmkern.ship import index_pages
 from llmkern.ship.index_pages import Entry
@@ -69,7 +69,7 @@ def update(root: Path, wheels: Sequence[Path], hosted_at: str | None = None) -> 
 
 
 def install_command(root: Path, entries: Sequence[Entry]) -> str | None:
-    """How to install the newest wheel with kernels, and the llmkern that it needs.
+    """How to install the newest wheel with kernels, and what else its folder offers.
 
     PyPI accepts no version with a label, so these pins cannot match a stranger's upload.
     """
@@ -96,7 +96,7 @@ def _describe(path: Path, hosted_at: str | None = None) -> Entry:
     wheel = WheelFile.read(path)
     return Entry(
         file=path.name,
-        folder=wheel.label or KERNEL_FREE,
+        folder=wheel.label,
         package=wheel.name,
         sha256=hashlib.sha256(path.read_bytes()).hexdigest(),
         requires_python=wheel.metadata.get("requires_python"),

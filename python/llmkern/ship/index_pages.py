@@ -9,8 +9,7 @@ from urllib.parse import quote
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from llmkern.project.version import KERNEL_FREE
-from llmkern.ship.wheelfile import LABEL
+from llmkern.project.identifier import KERNEL_FREE, label_in
 
 _GENERATOR = '<meta name="generator" content="llmkern index">'
 
@@ -34,7 +33,7 @@ class Entry:
 
 
 def is_folder_name(name: str) -> bool:
-    return name == KERNEL_FREE or bool(LABEL.fullmatch(name))
+    return label_in(name) == name
 
 
 def is_ours(page: Path) -> bool:
@@ -57,10 +56,13 @@ def render(entries: Sequence[Entry]) -> dict[Path, str]:
 
 
 def offered_in(folder: str, entries: Sequence[Entry]) -> list[Entry]:
-    """A folder's wheels, oldest first. Other projects need llmkern too, which is not on PyPI."""
+    """A folder's wheels, oldest first, and the kernel-free ones of packages that have none there.
+
+    One address then serves a wheel together with those that it needs and PyPI lacks.
+    """
     offered = [entry for entry in entries if entry.folder == folder]
-    if all(entry.package != "llmkern" for entry in offered):
-        offered += (e for e in entries if (e.folder, e.package) == (KERNEL_FREE, "llmkern"))
+    present = {entry.package for entry in offered}
+    offered += (e for e in entries if e.folder == KERNEL_FREE and e.package not in present)
     return sorted(offered, key=lambda entry: (entry.version, entry.file))
 
 

@@ -13,11 +13,10 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
+from llmkern.project.identifier import KERNEL_FREE, BuildId, builds_in, label_in
 from llmkern.runtime.errors import MalformedError, RequestError
-from llmkern.runtime.targets import CudaVersion
 
 _MAX_METADATA_BYTES = 10 << 20
-LABEL = re.compile(r"cu\d{3}(\.(cu\d{3}|sm\d+))*(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class WheelFile:
     path: Path
     name: str
     version: Version
-    label: str  # Like `cu129.sm80`. It is empty if the wheel holds no kernels.
+    label: str  # Like `cu129.sm80`, or `cpu` if the wheel holds no kernels.
     metadata: RawMetadata
     requirements: tuple[Requirement, ...]
 
@@ -42,17 +41,17 @@ class WheelFile:
                 f"{path} is not a wheel: {error}.",
                 fix="Build or download it again, and keep its file name.",
             ) from error
-        label = LABEL.match(version.local or "")
-        if not label and any(tag.platform != "any" for tag in tags):
+        label = label_in(version.local) or KERNEL_FREE
+        if label == KERNEL_FREE and any(tag.platform != "any" for tag in tags):
             raise RequestError(
                 f"{path.name} holds compiled code, and its version names no CUDA version.",
                 fix="Give wheels from `llmkern build`, which have versions like 1.0+cu129.",
             )
-        return cls(path, name, version, label[0] if label else "", metadata, requirements)
+        return cls(path, name, version, label, metadata, requirements)
 
     @property
-    def oldest_cuda(self) -> CudaVersion | None:
-        return CudaVersion.parse(self.label.partition(".")[0]) if self.label else None
+    def builds(self) -> list[BuildId]:
+        return builds_in(self.label)
 
 
 def _read_metadata(path: Path) -> RawMetadata:

@@ -83,14 +83,13 @@ class _Session:
     def loader(self, package: str) -> Loader:
         if package not in self._loaders:
             given = self._project and self._project.package == package and self._project
-            project, targets = given or _project_of(package), [Target(self._gpu.sm)]
-            cuda = self._cuda or plan.default_cuda(project.matrix, targets, None)
-            row = plan.plan_row(project.matrix, plan.toolkit(project.matrix, cuda), targets)
+            project = given or _project_of(package)
+            variant = plan.variant_for(project.matrix, Target(self._gpu.sm), self._cuda)
             gpus = (machine.Gpu("simulated", self._gpu.sm),)
             self._loaders[package] = Loader(
                 package,
-                _Planned(project, row.variants, self._gpu),
-                lambda: machine.Machine(machine.Driver(self._gpu.driver or cuda), gpus),
+                _Planned(project, [variant], self._gpu),
+                lambda: machine.Machine(machine.Driver(self._gpu.driver or variant.cuda), gpus),
                 plan.buildable(project.matrix),
             )
         return self._loaders[package]
@@ -126,7 +125,9 @@ class _Planned:
         if key not in _BUILT:
             _BUILT[key] = build_for_simulator(self._project, variant, kernel, cudart.SOURCE)
         gpu, cuda = self._gpu, variant.cuda
-        return _load(_BUILT[key], cuda, gpu.driver or cuda, gpu.sm, gpu.multiprocessors).library
+        return _load(
+            _BUILT[key], cuda, gpu.driver or variant.cuda, gpu.sm, gpu.multiprocessors
+        ).library
 
 
 @cache

@@ -1,109 +1,84 @@
-"""Solves and installs conda packages.
+"""Running `conda_script.py`. py-rattler takes 86 MB, so it is borrowed and not installed."""
 
-This runs as a script, in whichever Python has py-rattler, so it imports nothing of llmkern.
-Its one argument is a JSON file that holds the job.
-"""
-
-import asyncio
 import json
 import os
-import signal
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import rattler
-from rattler.install import InstallerReporter
+from llmkern.runtime import child
+from llmkern.runtime.errors import ToolchainError
+from llmkern.toolchain import cache, display
+from llmkern.toolchain.process import open_log
 
-# Locks must work on every machine that has the sysroot's glibc, not just on the one that solves.
-_OLDEST_MACHINE = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
-
-
-class _Megabytes(InstallerReporter):
-    """Prints `[done/total]`, counting packages that were downloaded earlier as done."""
-
-    def __init__(self, sizes: dict[str, int]) -> None:
-        self._names, self._sizes = list(sizes), list(sizes.values())
-        self._done = [0] * len(sizes)
-        self._shown = -1
-
-    def on_populate_cache_start(self, operation: int, package_name: str) -> int:
-        return self._names.index(package_name)
-
-    def on_download_start(self, cache_entry: int) -> int:
-        return cache_entry
-
-    def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
-        self._done[download_idx] = progress
-        if (done := sum(self._done) // 10**6) != self._shown:
-            self._shown = done
-            print(f"[{done}/{sum(self._sizes) // 10**6}]", flush=True)
-
-    def on_populate_cache_complete(self, cache_entry: int) -> None:
-        self.on_download_progress(cache_entry, self._sizes[cache_entry], None)
+RATTLER_VERSION = "0.30.0"
+RATTLER = f"py-rattler=={RATTLER_VERSION}"
+CHANNEL_VARIABLE = "LLMKERN_CONDA_CHANNEL"
+_SCRIPT = str(Path(__file__).with_name("conda_script.py"))
 
 
-async def _solve(job: dict[str, Any]) -> None:
-    records = await rattler.solve(
-        [rattler.Channel(job["channel"])],
-        job["specs"],
-        gateway=rattler.Gateway(cache_dir=Path(job["cache"])),
-        platforms=[job["platform"], "noarch"],
-        virtual_packages=[
-            rattler.GenericVirtualPackage(
-                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
-            )
-            for name, version in _OLDEST_MACHINE.items()
-        ],
-    )
-    packages = {
-        f"{record.subdir}/{record.file_name}": {
-            "sha256": bytes(record.sha256 or b"").hex(),
-            "size": record.size,
-        }
-        for record in records
-    }
-    Path(job["answer"]).write_text(json.dumps(packages))
+class Conda:
+    def __init__(self, python: str) -> None:
+        self._python = python
 
+    def solve(self, specs: list[str], platform: str) -> dict[str, Any]:
+        job = {"specs": specs, "platform": platform}
+        fix = "Check that conda-forge has this CUDA version, gcc and CUTLASS."
+        packages: dict[str, Any] = self._run("Solving the toolchain", "solve", job, "repodata", fix)
+        return packages
 
-async def _install(job: dict[str, Any]) -> None:
-    channel = rattler.Channel(job["channel"]).base_url
-    records = []
-    for path, package in job["packages"].items():
-        subdir, file_name = path.split("/")
-        stem = file_name.removesuffix(".conda").removesuffix(".tar.bz2")
-        name, version, build = stem.rsplit("-", 2)
-        sha256 = bytes.fromhex(package["sha256"])
-        record = rattler.PackageRecord(
-            name,
-            version,
-            rattler.BuildString(build),
-            0,
-            subdir,
-            sha256=sha256,
-            size=package["size"],
+    def install(self, title: str, packages: dict[str, Any], prefix: Path) -> None:
+        job = {"packages": packages, "prefix": str(prefix)}
+        fix = (
+            "Check the network and the free disk space, and run the command again: what "
+            f"arrived whole is kept. {CHANNEL_VARIABLE} names a mirror of conda-forge."
         )
-        records.append(rattler.RepoDataRecord(record, file_name, channel + path, channel))
-    sizes = {record.name.normalized: record.size or 0 for record in records}
-    await rattler.install(
-        records,
-        job["prefix"],
-        cache_dir=Path(job["cache"]),
-        execute_link_scripts=False,
-        show_progress=False,
-        client=rattler.Client.default_client(),
-        reporter=_Megabytes(sizes),  # type: ignore[abstract]  # The rest default to nothing.
-    )
+        with display.progress(title, "MB") as advance:
+            self._run(title, "install", job, "packages", fix, advance)
+
+    def _run(
+        self,
+        doing: str,
+        action: str,
+        job: dict[str, Any],
+        store: str,
+        fix: str,
+        advance: display.Advance | None = None,
+    ) -> Any:
+        channel = os.environ.get(CHANNEL_VARIABLE) or "conda-forge"
+        job = {**job, "channel": channel, "cache": str(cache.use("conda", f"llmkern-{store}"))}
+        # The job goes in a file, since a mirror's address can hold a password.
+        with tempfile.NamedTemporaryFile("w") as file, open_log() as log:
+            json.dump(job, file)
+            file.flush()
+            command = [self._python, _SCRIPT, child.MARK, action, file.name]
+            output = log.run(doing, command, advance=advance, fix=fix)
+        return child.answers_in(output.splitlines())[0]
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    job = json.loads(Path(sys.argv[1]).read_bytes())
-    status = 0
+@contextmanager
+def conda() -> Iterator[Conda]:
+    if any(found.version == RATTLER_VERSION for found in metadata.distributions(name="py-rattler")):
+        yield Conda(sys.executable)
+        return
+
+    from build.env import DefaultIsolatedEnv
+
+    from build import BuildException, FailedProcessError
+
+    display.say(f"Fetching {RATTLER}, which installs toolchains")
     try:
-        asyncio.run({"solve": _solve, "install": _install}[job["action"]](job))
-    except Exception as error:  # rattler's errors share no base class.
-        print(error)
-        status = 1
-    sys.stdout.flush()
-    os._exit(status)  # rattler's threads can crash an interpreter that is shutting down.
+        with DefaultIsolatedEnv() as environment:
+            environment.install([RATTLER])
+            yield Conda(environment.python_executable)
+    except (BuildException, FailedProcessError, subprocess.CalledProcessError) as error:
+        raise ToolchainError(
+            f"Cannot install {RATTLER} into a temporary environment.",
+            fix=f"`pip install {RATTLER}` shows why, and makes that step needless. "
+            "Without a network, use `--toolchain system`.",
+        ) from error

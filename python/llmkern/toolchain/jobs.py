@@ -1,14 +1,25 @@
 """How many compilers to run at once."""
 
 import os
-from collections.abc import Iterator
+import re
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from llmkern.runtime.errors import RequestError
+from llmkern.runtime.errors import BuildError, RequestError
+from llmkern.toolchain import cache, display
+from llmkern.toolchain.process import Log, ToolFailure
 
 _CGROUPS = Path("/sys/fs/cgroup")
+# How nvcc, gcc, the shell and ninja report a compiler that got SIGKILL or could not allocate.
+# ccache reports it as status 255 with no message. An indented line is quoted from a source.
+_KILLED = re.compile(
+    r"^Killed$|\[code=137\]|\[code=255\].*\n.*\n(FAILED|ninja):|^(?=\S).*(Killed signal"
+    r"|due to signal 9|out of memory|memory exhausted|Memory allocation failure|std::bad_alloc)",
+    re.M,
+)
 
 
 def requested(option: str | int | None) -> int | None:
@@ -28,6 +39,27 @@ def fitting(gb_per_job: float) -> int:
     limits = cgroup_limits(Path("/proc/self/cgroup").read_text(), _CGROUPS)
     memory = min([psutil.virtual_memory().available, *limits])
     return max(1, min(len(os.sched_getaffinity(0)), int(memory / (gb_per_job * 2**30))))
+
+
+def run_with_retries(run: Callable[[int], str], count: int, log: Log) -> str:
+    """Call `run` with that many jobs, and again with half as many whenever a compiler is killed."""
+    try:
+        return run(count)
+    except ToolFailure as failure:
+        if "No space left on device" in failure.output:
+            failure.fix = f"Free some space under {cache.root()} and {tempfile.gettempdir()}."
+        if not _KILLED.search(failure.output):
+            raise
+        if count == 1:
+            raise BuildError(
+                "A compiler was killed while running alone, most likely for lack of memory.\n"
+                f"Full log: {log.path}",
+                fix="Give the machine or the container more memory.",
+                code="out-of-memory",
+            ) from None
+    count //= 2
+    display.say(f"A compiler was killed, most likely for lack of memory. Going on with -j{count}.")
+    return run_with_retries(run, count, log)
 
 
 def cgroup_limits(membership: str, mount: Path) -> Iterator[int]:

@@ -2,22 +2,23 @@
 
 import hashlib
 import json
-import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmkern.project.matrix import Toolkit
-from llmkern.project.project import Project, read_toml
-from llmkern.runtime.errors import RequestError, ToolchainError
-from llmkern.toolchain.provision import conda
+from llmkern.runtime.errors import ToolchainError
+from llmkern.runtime.machine import host_cpu
+from llmkern.runtime.targets import CudaVersion
+from llmkern.toolchain import resources
+from llmkern.toolchain.toml_file import read_toml
 
-PLATFORM = "linux-" + platform.machine().replace("x86_64", "64")
+PLATFORM = "linux-" + host_cpu().replace("x86_64", "64")  # As conda names it.
 
 
 @dataclass(frozen=True)
 class Lock:
+    cuda: CudaVersion
     specs: list[str]
     packages: dict[str, Any]  # Each file's sha256 and size, by its path in the channel.
 
@@ -41,48 +42,33 @@ class Lock:
         partial.replace(target)
 
 
-def specs(project: Project, toolkit: Toolkit) -> list[str]:
-    cuda = "nvcc-impl", "cudart-static", "cudart-dev", "cccl", "cuobjdump", "nvdisasm"
+def specs(cuda: CudaVersion, gcc: int, cutlass: str | None = None) -> list[str]:
+    """What to ask conda for."""
+    parts = "nvcc-impl", "cudart-static", "cudart-dev", "cccl", "cuobjdump", "nvdisasm"
     return [
-        f"cuda-version={toolkit.version}",
-        *(f"cuda-{part}" for part in cuda),
-        f"gxx_impl_{PLATFORM}={toolkit.gcc}",
+        f"cuda-version={cuda}",
+        *(f"cuda-{part}" for part in parts),
+        f"gxx_impl_{PLATFORM}={gcc}",
         f"sysroot_{PLATFORM}=2.28",
         *("ccache", "cmake", "ninja"),
-        *([f"cutlass={project.matrix.cutlass}"] if project.matrix.cutlass else []),
+        *([f"cutlass={cutlass}"] if cutlass else []),
     ]
 
 
-def path(root: Path, toolkit: Toolkit) -> Path:
-    return root / "locks" / f"cuda-{toolkit.version}-{PLATFORM}.toml"
+def path(root: Path, cuda: CudaVersion) -> Path:
+    return root / "locks" / f"cuda-{cuda}-{PLATFORM}.toml"
 
 
-def find(project: Project, toolkit: Toolkit) -> Lock:
-    """The project's own lock for that row, or else llmkern's if it has all that is needed."""
-    own = path(project.root, toolkit)
-    chosen = own if own.exists() else path(project.llmkern_root, toolkit)
-    refresh = f"Run `llmkern lock --cuda {toolkit.version}` in the project's folder."
+def find(cuda: CudaVersion, needed: Sequence[str] = (), root: Path | None = None) -> Lock:
+    """The lock under `root`, or else the toolkit's own. It must hold the specs `needed`."""
+    chosen = path(root if root and path(root, cuda).exists() else resources.root(), cuda)
+    refresh = f"Run `llmkern lock --cuda {cuda}` in the project's folder."
     if not chosen.exists():
-        raise ToolchainError(f"CUDA {toolkit.version} has no lock for {PLATFORM}.", fix=refresh)
+        raise ToolchainError(f"CUDA {cuda} has no lock for {PLATFORM}.", fix=refresh)
     table = read_toml(chosen)
-    lock = Lock(table.get("specs", []), table.get("packages", {}))
-    if missing := [spec for spec in specs(project, toolkit) if spec not in lock.specs]:
+    lock = Lock(cuda, table.get("specs", []), table.get("packages", {}))
+    if missing := [spec for spec in needed if spec not in lock.specs]:
         raise ToolchainError(
-            f"The matrix asks for {', '.join(missing)}, which {chosen} does not hold.", fix=refresh
+            f"The build needs {', '.join(missing)}, which {chosen} does not hold.", fix=refresh
         )
     return lock
-
-
-def refresh(project: Project, toolkits: Iterable[Toolkit]) -> Iterator[tuple[Path, Lock]]:
-    """Solve each row anew, and write its lock."""
-    if project.is_carried:
-        raise RequestError(
-            "There is no build_matrix.toml in this folder or above it.",
-            fix="Run `llmkern lock` in the project whose locks you want to refresh.",
-        )
-    with conda() as solver:
-        for toolkit in toolkits:
-            wanted = specs(project, toolkit)
-            lock = Lock(wanted, solver.solve(wanted, PLATFORM))
-            lock.write(target := path(project.root, toolkit))
-            yield target, lock

@@ -9,10 +9,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from llmkern.project.matrix import Matrix, Toolkit
 from llmkern.runtime.errors import RequestError, ToolchainError
 from llmkern.runtime.targets import OLDEST_CUDA, CudaVersion, newest_gcc
-from llmkern.toolchain.toolchain import Toolchain
+from llmkern.toolchain.tools import Toolchain
 
 _OR_LOCKED = "Or leave out `--toolchain system`, and the build brings its own."
 _OLDEST_GCC = 9
@@ -30,17 +29,6 @@ def find(wanted: CudaVersion | None, cutlass: Path | None) -> Toolchain:
         ccache=_which("ccache"),
         cutlass=_cutlass_headers(cutlass) if cutlass else None,
     )
-
-
-def with_row_for(matrix: Matrix, cuda: CudaVersion) -> Matrix:
-    """A version that the matrix lacks takes the targets of the nearest one before it."""
-    if cuda in matrix.toolkits:
-        return matrix
-    nearest = max((v for v in matrix.toolkits if v < cuda), default=min(matrix.toolkits))
-    row: Toolkit = matrix.toolkits[nearest]
-    targets = [target for target in row.targets if target.known_to(cuda)]
-    row = row.model_copy(update={"version": cuda, "targets": targets})
-    return matrix.model_copy(update={"cuda": [*matrix.cuda, row]})
 
 
 def _which(program: str | Path) -> Path | None:

@@ -1,0 +1,123 @@
+"""The builder of projects with a matrix file: our CMake run compiles, scikit-build-core packs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from llmkern.build import cmake
+from llmkern.build.builder import Options
+from llmkern.build.packer import packer
+from llmkern.project import listing, plan
+from llmkern.project.identifier import BuildId, label_of
+from llmkern.project.project import Project
+from llmkern.project.request import Request
+from llmkern.runtime.errors import RequestError
+from llmkern.runtime.machine import probe
+from llmkern.runtime.manifest import Manifest, Variant
+from llmkern.toolchain import display, jobs, locked, system
+from llmkern.toolchain.tools import Toolchain
+
+
+@dataclass(frozen=True)
+class MatrixBuilder:
+    project: Project
+    options: Options = field(default_factory=Options)
+    # With none, the wheel holds no kernels.
+    planned: Mapping[BuildId, Sequence[Variant]] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    system: Toolchain | None = None
+    job_count: int | None = None
+
+    @classmethod
+    def plan(cls, root: Path, request: Request, options: Options) -> MatrixBuilder:
+        if sys.platform != "linux":
+            raise RequestError("Kernels are built on Linux only.", fix="Use WSL or a container.")
+        project = Project.at(root)
+        matrix = project.matrix
+        if own := _system_toolchain(request, options):
+            matrix = matrix.with_row_for(own.cuda)
+            request = replace(request, cudas=(own.cuda,))
+        if not request.every_row:
+            request = request.or_environment()
+        if not (request.every_row or request.cudas):
+            targets = request.targets or Request.parse(arch=["native"]).targets
+            cuda = plan.default_cuda(matrix, targets, probe().driver)
+            request = replace(request, cudas=(cuda,), targets=targets)
+        notes = [*plan.substitutions(matrix, request), *request.notes]
+        job_count = jobs.requested(options.jobs)
+        builder = cls(project, options, plan.plan(matrix, request), notes, own, job_count)
+        builder._check_tools()
+        return builder
+
+    @property
+    def builds(self) -> list[BuildId]:
+        return list(self.planned)
+
+    def announce(self) -> None:
+        what = f"{self.project.package} {', '.join(map(str, self.builds))}"
+        display.say(f"Building {what} from {self.project.root}", style="bold")
+        tools = [f"Using {self.system.nvcc} and {self.system.cxx}."] if self.system else []
+        display.say(listing.text(plan.variants_in(self.planned), [*self.notes, *tools]))
+
+    def to_json(self) -> list[dict[str, object]]:
+        return [variant.to_json() for variant in plan.variants_in(self.planned)]
+
+    def needs_download(self) -> bool:
+        installed = (locked.is_installed(self.project.lock(build.cuda)) for build in self.builds)
+        return not self.system and not all(installed)
+
+    def write_metadata(self, out: Path) -> str:
+        with packer(self.project, label_of(self.builds), self.options.settings) as packing:
+            return packing.write_metadata(out)
+
+    def build(self, builds: Sequence[BuildId], folder: Path) -> Path:
+        (libraries := folder / "variants").mkdir()
+        # The packer comes first, so that a fault in pyproject.toml shows before any compiling.
+        with packer(self.project, label_of(builds), self.options.settings) as packing:
+            manifests = [found for build in builds for found in self._compile(build, libraries)]
+            return packing.pack(manifests, folder, editable=self.options.editable)
+
+    def _compile(self, build: BuildId, out: Path) -> list[Manifest]:
+        toolchain = self.system or self.project.toolchain(build.cuda)
+        compiled = cmake.compile_variants(
+            self.project, self.planned[build], toolchain, out, job_count=self.job_count
+        )
+        if compiled.messages.strip():
+            display.say(compiled.messages.strip())
+        if units := compiled.cache_hits + compiled.cache_misses:
+            display.say(f"ccache had {compiled.cache_hits} of {units} objects")
+        return compiled.manifests
+
+    def _check_tools(self) -> None:
+        matrix = self.project.matrix
+        if not self.system:
+            for build in self.builds:
+                self.project.lock(build.cuda)
+        elif not self.system.cutlass and (
+            needy := matrix.using_cutlass(plan.variants_in(self.planned))
+        ):
+            raise RequestError(
+                f"CUTLASS is needed for {', '.join(needy)}, and this build is offline.",
+                fix=f"Give a folder with CUTLASS {matrix.cutlass}: "
+                "`--cutlass DIR`, or `-C cutlass=DIR` under pip.",
+            )
+
+
+def _system_toolchain(request: Request, options: Options) -> Toolchain | None:
+    if (kind := options.toolchain.lower()) == "locked":
+        if options.cutlass:
+            raise RequestError(
+                "A locked toolchain brings its own CUTLASS.",
+                fix="Add `--toolchain system`, or leave the CUTLASS folder out.",
+            )
+        return None
+    if kind != "system":
+        raise RequestError(f"There is no toolchain {kind!r}.", fix="Choose locked or system.")
+    if request.every_row or len(request.cudas) > 1:
+        raise RequestError(
+            "A system toolchain builds one CUDA version at a time.", fix="Give a single --cuda."
+        )
+    return system.find(next(iter(request.cudas), None), options.cutlass)
