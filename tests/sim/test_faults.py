@@ -23,6 +23,7 @@ PLANTED = {
     "overwrite_during_bulk_store": ("buffer-in-use", "st.shared", "bulk store"),
     "overwrite_during_wgmma": ("buffer-in-use", "st.shared", "MMA"),
     "bulk_store_without_fence": ("missing-fence", "cp.async.bulk", "proxy fence"),
+    "accumulator_scaled_without_wgmma_fence": ("missing-fence", "wgmma.mma", "instruction's use"),
     "read_of_another_warps_cp_async": ("race", "ld.shared", "cp.async of warp 3"),
     "read_without_barrier": ("race", "ld.shared", "write by warp 3"),
     "overwrite_without_barrier": ("race", "st.shared.u8", "read by warp 3"),
@@ -33,6 +34,7 @@ PLANTED = {
 }
 # These involve several warps alike, so any of them may be named.
 IN_ANY_WARP = {
+    "first_wgmma_without_fence": ("missing-fence", "wgmma.mma", "first wgmma"),
     "two_warps_write_one_word": ("race", "st.shared", "another value"),
     "halves_wait_at_different_barriers": ("deadlock", "bar.sync", "warp 2, warp 3 .* 2 of 4"),
     "more_registers_than_the_block_has": ("deadlock", "setmaxnreg", "168"),
@@ -71,6 +73,7 @@ def test_in_any_order_of_warps_only_the_planted_kernel_faults(kernel):
         ("sm80-attention-fp16-64x32x64", "bar.sync", "race"),
         ("sm80-attention-fp16-64x32x64", "cp.async.wait_group", "missing-wait"),
         ("sm90-attention-bf16-64x64x128", "wgmma.wait_group", "missing-wait"),
+        ("sm90-attention-bf16-64x64x128", "wgmma.fence", "missing-fence"),
         ("sm90-tma_matmul-fp16-64x64x64", "wgmma.wait_group", "buffer-in-use"),
         ("sm90-tma_matmul-fp16-64x64x64", "mbarrier.arrive.expect_tx", "deadlock"),
         ("sm90-tma_store-fp16-32x64", "fence.proxy.async", "missing-fence"),

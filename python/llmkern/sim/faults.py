@@ -8,7 +8,7 @@ _FIXES = {
     "missing-wait": "Wait for the asynchronous operation before using its result.",
     "buffer-in-use": "Wait until the asynchronous reader has finished before reusing its buffer.",
     "race": "Put a barrier between the two accesses.",
-    "missing-fence": "Run fence.proxy.async between the store and the asynchronous read.",
+    "missing-fence": "Put fence.proxy.async (for memory) or wgmma.fence (for registers) between.",
     "deadlock": "Check each barrier's arrival count, byte count and phase.",
     "trap": "The kernel gave up by itself: see the condition before this instruction.",
     "illegal": "See this instruction's rules in the PTX manual.",

@@ -53,6 +53,7 @@ class Gpu:
         self.execute = True  # If false, launches are checked and recorded, but not run.
         self.driver: CudaVersion | None = None  # None is the driver of the variant's toolkit.
         self.capturing = False  # If true, what the capture of a graph forbids fails.
+        self.inexact_fp8 = False  # If true, wgmma rounds FP8 sums as Hopper does, which is slow.
         self.launches: list[Launch] = []
         self._uncounted = UncountedAccesses()
 
@@ -93,7 +94,8 @@ class Gpu:
         order = list(range(prod(shape.clusters)))
         if random:
             random.shuffle(order)
-        grid = Grid(kernel, shape, regions, addresses, parameters.ctypes.data, deque(order), record)
+        base = parameters.ctypes.data
+        grid = Grid(kernel, shape, regions, addresses, base, deque(order), record, self.inexact_fp8)
         resident = self._resident_clusters(kernel, shape)
         with np.errstate(all="ignore"):
             while grid.unstarted:

@@ -51,6 +51,11 @@ class Lanes:
         return self.bits.nonzero()[0]
 
     @cached_property
+    def warp_set(self) -> int:
+        """The same, as the bits of an integer."""
+        return int.from_bytes(np.packbits(self.bits != 0, bitorder="little").tobytes(), "little")
+
+    @cached_property
     def whole_warps(self) -> bool:
         return self.count == WARP * len(self.warps)
 

@@ -69,7 +69,7 @@ class Scheduler:
         wave, nodes, decoded, ready = self._wave, self._nodes, self._decoded, self._ready
         counts = wave.grid.record.executed
         ahead = min(ready, default=len(nodes))
-        warps = len(lanes.warps)
+        warps, fences = len(lanes.warps), wave.wgmma_fences
         while position < ahead:
             node = nodes[position]
             if node.statement is None:
@@ -84,6 +84,8 @@ class Scheduler:
                 self._check_in_flight(step)
             effect = step.effect
             chosen = wave.active = lanes.where(step.guard(wave)) if step.guard else lanes
+            if fences and chosen.count:
+                fences.note(chosen.warp_set, step.reads, step.writes)
             if not chosen.count:
                 pass
             elif callable(effect):

@@ -27,6 +27,7 @@ class Grid:
     parameters: int  # The global address at which the space of parameters lies.
     unstarted: deque[int]  # Clusters, which a running one may take over.
     record: Launch
+    inexact_fp8: bool
 
 
 class Threads:

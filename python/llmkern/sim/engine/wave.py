@@ -9,6 +9,7 @@ import numpy as np
 
 from llmkern.sim.engine.accumulators import InFlightRegisters
 from llmkern.sim.engine.barriers import Barriers
+from llmkern.sim.engine.fences import WgmmaFences
 from llmkern.sim.engine.geometry import Geometry
 from llmkern.sim.engine.lanes import Lanes
 from llmkern.sim.engine.mbarriers import Mbarriers
@@ -53,6 +54,7 @@ class Wave(Threads):
         self.cluster_barrier = Barriers(self, across_cluster=True)
         self.accumulators = InFlightRegisters(self.clocks.warpgroup_mmas)
         self.mma_inputs = InFlightRegisters(self.clocks.warpgroup_mmas)
+        self.wgmma_fences = WgmmaFences() if "wgmma" in kernel.text else None
         self.register_counts = np.zeros(self.geometry.warps, int)  # 0 until `setmaxnreg`.
 
     @cached_property

@@ -45,3 +45,11 @@ def accumulator(matrices: Array) -> Array:
     """Registers from a matrix of 16 rows for each warp."""
     columns = matrices.shape[-1]
     return matrices.take(accumulator_layout(matrices.size // (16 * columns), columns), mode="clip")
+
+
+def matrices(registers: Array) -> Array:
+    """The reverse of `accumulator`, as (warp, 16, columns)."""
+    warps, columns = registers.shape[1] // 32, 2 * len(registers)
+    flat = np.empty(registers.size, registers.dtype)
+    flat[accumulator_layout(warps, columns)] = registers
+    return flat.reshape(warps, 16, columns)

@@ -3,16 +3,22 @@
 import numpy as np
 
 from llmkern.sim import calibration
+from llmkern.sim.engine.fences import WgmmaFences
 from llmkern.sim.engine.lanes import WARP
 from llmkern.sim.engine.steps import Blocking, Reader
 from llmkern.sim.engine.wave import Wave
 from llmkern.sim.faults import Fault
 from llmkern.sim.formats import B32, B64, PRED, Array, Type
-from llmkern.sim.instructions import descriptors, fragments
+from llmkern.sim.instructions import descriptors, fp8_sums, fragments
 from llmkern.sim.instructions.mma import accumulate, multiply
 from llmkern.sim.instructions.operation import Operation, decodes
 
 _WARPGROUP = 4 * WARP
+
+
+def _fences(wave: Wave) -> WgmmaFences:
+    assert wave.wgmma_fences
+    return wave.wgmma_fences
 
 
 def _for_each_warpgroup(wave: Wave, read: Reader, what: str) -> Array:
@@ -68,9 +74,10 @@ def multiply_accumulate(op: Operation) -> Blocking:
     modes = [f"wgmma {kind.name}" for kind in (left, right)]
     modes += [f"wgmma A in registers, {left.bits} bits"] * in_registers
     outputs = op.vector(d, result)  # A wgmma may use those that another still holds.
-    inputs = op.vector(a, B32, op.reads) if in_registers else []
+    inputs = op.vector(a, B32) if in_registers else []
     read_a = None if in_registers else _shared_operand(op, a, "A", 64, left, transpose_a)
     read_b = _shared_operand(op, b, "B", columns, right, transpose_b)
+    is_fp8 = left.is_float and left.bits == 8
     read_keep = op.source(keep, PRED)
 
     def run(wave: Wave) -> None:
@@ -78,18 +85,25 @@ def multiply_accumulate(op: Operation) -> Blocking:
         active = wave.active
         if active.count != _WARPGROUP * len(set(wave.geometry.warpgroup_of[active.warps].tolist())):
             raise Fault("illegal", "this instruction needs all 128 threads of a warpgroup")
+        wave.accumulators.check(inputs, active.warps)
+        _fences(wave).check([*outputs, *inputs], active.warp_set)
         if read_a:
             rows = read_a(wave)
         else:
             rows = fragments.left_operand(active.pick(wave.stack(inputs, B32.element)), left)
             rows = rows.reshape(-1, 64, rows.shape[-1])
-        product = multiply(-rows if negated else rows, read_b(wave).transpose(0, 2, 1))
+        factors = -rows if negated else rows, read_b(wave).transpose(0, 2, 1)
 
         registers = wave.stack(outputs, result.element)
         previous, kept = active.pick(registers), active.pick(read_keep(wave))
         if not kept.all():
             previous = np.where(kept, previous, 0)
-        total = accumulate(fragments.accumulator(product), previous, saturate=saturate)
+        if is_fp8 and wave.grid.inexact_fp8:
+            sums = fragments.matrices(previous).reshape(len(rows), 64, columns)
+            total = fragments.accumulator(fp8_sums.multiply_add(*factors, sums, (left, right)))
+        else:
+            product = fragments.accumulator(multiply(*factors))
+            total = accumulate(product, previous, saturate=saturate)
         wave.write_rows(outputs, total, registers)
         wave.accumulators.add(outputs, active.warps)
         wave.mma_inputs.add(inputs, active.warps)
@@ -100,13 +114,18 @@ def multiply_accumulate(op: Operation) -> Blocking:
 @decodes("wgmma.fence.sync.aligned")
 def fence(op: Operation) -> Blocking:
     op.unpack(0)
-    return Blocking(members="warp")
+    return Blocking(lambda wave: _fences(wave).fence(wave.active.warp_set), "warp")
 
 
 @decodes("wgmma.commit_group.sync.aligned")
 def commit(op: Operation) -> Blocking:
     op.unpack(0)
-    return Blocking(lambda wave: wave.clocks.warpgroup_mmas.commit(wave.active.warps), "warp")
+
+    def run(wave: Wave) -> None:
+        wave.clocks.warpgroup_mmas.commit(wave.active.warps)
+        _fences(wave).commit(wave.active.warp_set)
+
+    return Blocking(run, "warp")
 
 
 @decodes("wgmma.wait_group.sync.aligned")

@@ -49,13 +49,13 @@ __device__ void start_store(void* to, const void* from) {
 __device__ void finish_store() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Multiplies a tile of 64x16 zeros by its own first rows.
-__device__ void start_wgmma(float (&sums)[4], int4* tile) {
+__device__ void start_wgmma(float (&sums)[4], int4* tile, bool fenced = true) {
   tile[threadIdx.x] = {};
   fence_proxy();
   __syncthreads();
   const uint64_t descriptor = address(tile) / 16 | 16ull << 32 | 3ull << 62;
+  if (fenced) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   asm volatile(
-      "wgmma.fence.sync.aligned;\n"
       "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;\n"
       "wgmma.commit_group.sync.aligned;"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -196,6 +196,24 @@ KERNEL(overwrite_during_wgmma) {
   start_wgmma(sums, tile);
   if (!planted) finish_wgmma();
   if (victim()) tile[5].x = 1;
+  finish_wgmma();
+}
+
+KERNEL(first_wgmma_without_fence) {
+  __shared__ alignas(256) int4 tile[128];
+  float sums[4] = {};
+  start_wgmma(sums, tile, !planted);
+  finish_wgmma();
+}
+
+// From one wgmma to the next, an accumulator needs no fence unless something else uses it.
+KERNEL(accumulator_scaled_without_wgmma_fence) {
+  __shared__ alignas(256) int4 tiles[2][128];
+  float sums[4] = {};
+  start_wgmma(sums, tiles[0]);
+  finish_wgmma();
+  if (planted && victim()) asm volatile("add.f32 %0, %0, %0;" : "+f"(sums[1]));
+  start_wgmma(sums, tiles[1], false);
   finish_wgmma();
 }
 
