@@ -1,24 +1,46 @@
 // From what a call brings at run time to the template that was compiled for it.
+//
+// build_matrix.toml compiles a backend's instance.cu once for each dtype and head size, and is the
+// only place that lists them. Each of those units adds its Instance as the library loads.
 #pragma once
 
-#include <type_traits>
-
+#include "csrc/attention/inputs.cuh"
 #include "llmkern/call.h"
-#include "llmkern/ptx/element.cuh"
 
 namespace llmkern::attention {
 
-// Calls run(Element{}, head_dim), with the first of kHeadDims that is enough, as a constant.
-template <int... kHeadDims, class Run>
-void dispatch(Dtype dtype, int head_dim, Run run) {
-  const auto with = [&](auto element) {
-    return (
-        (head_dim <= kHeadDims && (run(element, std::integral_constant<int, kHeadDims>{}), 1)) ||
-        ...);
-  };
-  const bool found = dtype == Half::kDtype ? with(Half{}) : with(BFloat16{});
-  if (!found) reject("has no kernel for a head size of %d", head_dim);
-}
+enum class Backend { kFa2, kFa3, kDecode };
+
+template <Backend kBackend>
+class Instance {
+ public:
+  using Launcher = void (*)(Call&, const Inputs&);
+
+  Instance(Dtype element, Dtype cache, int head_dim, Launcher launch)
+      : element_(element), cache_(cache), head_dim_(head_dim), launch_(launch), next_(first_) {
+    first_ = this;
+  }
+
+  // Runs the instance for these dtypes that has the smallest head size that is enough.
+  static void dispatch(Call& call, const Inputs& inputs) {
+    const Instance* best = nullptr;
+    for (const Instance* each = first_; each; each = each->next_) {
+      const bool fits = each->element_ == inputs.q.dtype && each->cache_ == inputs.k.dtype &&
+                        each->head_dim_ >= inputs.head_dim();
+      if (fits && (!best || each->head_dim_ < best->head_dim_)) best = each;
+    }
+    if (!best) reject("has no kernel for these dtypes and a head size of %d", inputs.head_dim());
+    best->launch_(call, inputs);
+  }
+
+ private:
+  static inline const Instance* first_ = nullptr;
+
+  Dtype element_, cache_;
+  int head_dim_;
+  Launcher launch_;
+  const Instance* next_;
+};
 
 // On a multiprocessor where one block could have `most_bytes`. The system takes 1 KiB for each.
 constexpr int blocks_that_fit(int most_bytes, int shared_bytes) {

@@ -12,33 +12,8 @@ namespace llmkern::attention {
 // but for the rows of block_table.
 struct Inputs {
   Arguments& next;
-  Tensor q = next();
-  Tensor k = next();
-  Tensor v = next();
-  Tensor out = next();
-  Tensor lse = next();
-  Tensor cu_seqlens_q = next();
-  Tensor cu_seqlens_k = next();
-  Tensor seqused_k = next();
-  Tensor cache_batch_idx = next();
-  Tensor cache_leftpad = next();
-  Tensor block_table = next();
-  Tensor alibi_slopes = next();
-  Tensor sinks = next();
-  Tensor bidirectional_ranges = next();
-  Tensor block_mask = next();
-  Tensor k_scale = next();
-  Tensor v_scale = next();
-  int64_t seqlen_k = next();
-  int64_t max_seqlen_q = next();  // These two choose tiles and grids. No result depends on them.
-  int64_t max_seqlen_k = next();
-  float softmax_scale = next();
-  float softcap = next();
-  int64_t window_left = next();  // Negative for no bound.
-  int64_t window_right = next();
-  int sparse_block_size = next();
-  int num_splits = next();
-  int short_queries = next();
+#include "csrc/attention/arguments.h"
+  int short_queries = next();  // The choice of backends gives this one.
 
   int head_dim() const { return q.size(-1); }
   int kv_heads() const { return k.size(-2); }

@@ -1,8 +1,8 @@
 // The FA3 kernels for one ELEMENT and HEAD_DIM, and the choice between their tiles.
 #include <numeric>
 
+#include "csrc/attention/dispatch.h"
 #include "csrc/fa3/kernel.cuh"
-#include "csrc/fa3/launch.h"
 
 namespace llmkern::attention::fa3 {
 namespace {
@@ -62,6 +62,7 @@ void launch(Call& call, const Inputs& inputs) {
   launch_tiles<Narrow>(call, inputs, problem);
 }
 
-template void launch<ELEMENT, HEAD_DIM>(Call&, const Inputs&);
+const Instance<Backend::kFa3> kPlain(ELEMENT::kDtype, ELEMENT::kDtype, HEAD_DIM,
+                                     launch<ELEMENT, HEAD_DIM>);
 
 }  // namespace llmkern::attention::fa3

@@ -1,6 +1,5 @@
 // The decode kernels for one ELEMENT and HEAD_DIM, and the host's part of their plan.
 #include "csrc/attention/decode/kernel.cuh"
-#include "csrc/attention/decode/launch.h"
 #include "csrc/attention/decode/merge.cuh"
 #include "csrc/attention/dispatch.h"
 
@@ -77,7 +76,9 @@ void launch(Call& call, const Inputs& inputs) {
   call.launch<merge_kernel<Element, kHeadDim>>(merge, problem, plan);
 }
 
-template void launch<ELEMENT, ELEMENT, HEAD_DIM>(Call&, const Inputs&);
-template void launch<ELEMENT, Float8E4M3, HEAD_DIM>(Call&, const Inputs&);
+const Instance<Backend::kDecode> kPlain(ELEMENT::kDtype, ELEMENT::kDtype, HEAD_DIM,
+                                        launch<ELEMENT, ELEMENT, HEAD_DIM>);
+const Instance<Backend::kDecode> kFp8(ELEMENT::kDtype, Float8E4M3::kDtype, HEAD_DIM,
+                                      launch<ELEMENT, Float8E4M3, HEAD_DIM>);
 
 }  // namespace llmkern::attention::decode

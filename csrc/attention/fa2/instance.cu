@@ -1,7 +1,6 @@
 // The FA2 kernels for one ELEMENT and HEAD_DIM, and the choice between their tiles.
 #include "csrc/attention/dispatch.h"
 #include "csrc/attention/fa2/kernel.cuh"
-#include "csrc/attention/fa2/launch.h"
 
 namespace llmkern::attention::fa2 {
 namespace {
@@ -41,9 +40,11 @@ void launch(Call& call, const Inputs& inputs) {
   launch_tiles<Narrow>(call, inputs, problem);
 }
 
-template void launch<ELEMENT, ELEMENT, HEAD_DIM>(Call&, const Inputs&);
-#if HEAD_DIM == 64 || HEAD_DIM == 128 || HEAD_DIM == 256
-template void launch<ELEMENT, Float8E4M3, HEAD_DIM>(Call&, const Inputs&);
+const Instance<Backend::kFa2> kPlain(ELEMENT::kDtype, ELEMENT::kDtype, HEAD_DIM,
+                                     launch<ELEMENT, ELEMENT, HEAD_DIM>);
+#if (HEAD_DIM & (HEAD_DIM - 1)) == 0  // With an FP8 cache, heads are padded to a power of two.
+const Instance<Backend::kFa2> kFp8(ELEMENT::kDtype, Float8E4M3::kDtype, HEAD_DIM,
+                                   launch<ELEMENT, Float8E4M3, HEAD_DIM>);
 #endif
 
 }  // namespace llmkern::attention::fa2

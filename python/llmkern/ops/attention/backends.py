@@ -9,9 +9,9 @@ from llmkern.runtime.loader import Support
 
 # For each backend, its kernel family and its op.
 KERNELS = {
-    "fa2": ("fa2", "fa2_attention"),
-    "fa3": ("fa3", "fa3_attention"),
-    "decode": ("paged_attention", "decode_attention"),
+    "fa2": ("fa2", "fa2"),
+    "fa3": ("fa3", "fa3"),
+    "decode": ("paged_attention", "decode"),
 }
 
 _ALL = 1 << 30  # More queries than any sequence can have.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Problem(NamedTuple):
-    """The attention op's arguments. Up to `num_splits`, they are those of `inputs.cuh`.
+    """The attention op's arguments. `ci/attention-arguments` gives them to the kernels.
 
     q and out are (batch, tokens, heads, dim), or (tokens, heads, dim) with cu_seqlens_q. k and v
     are alike, or (pages, page size, heads, dim) with a block table.
