@@ -3,8 +3,9 @@
 # `llmkern image` lays out the build context, and with `--context DIR` leaves it for you:
 #   wheels/        the project's wheel, and llmkern's if that is another
 #   dependencies/  requirements.txt, which names torch or vLLM, and any wheel that it refers to
+#   licenses/      the notices of what is linked into the kernels
 #   matrix/        the matrix file and the toolchain's lock, for the builder
-# Steps mount these and the secrets, so none of them stays in a layer.
+# Steps mount the secrets, and all of these but the notices, so none of them stays in a layer.
 
 # Debian or Ubuntu, with Python 3.10 or newer and its venv module.
 ARG BASE=python:3.12-slim
@@ -43,6 +44,7 @@ RUN pip install --no-cache-dir /opt/wheelhouse/*.whl
 ARG CUDA
 ARG ARCH
 ENV LLMKERN_CUDA=$CUDA TORCH_CUDA_ARCH_LIST=$ARCH
+COPY licenses /licenses
 USER 10001
 CMD ["sh", "-c", "exec llmkern build --cuda \"$LLMKERN_CUDA\""]
 
@@ -70,6 +72,7 @@ RUN --mount=target=/context --mount=type=secret,id=mirrors --mount=type=secret,i
  && pip_install /context/wheels/*.whl
 ARG PACKAGE
 ENV LLMKERN_PACKAGE=$PACKAGE
+COPY licenses /licenses
 USER 10001
 CMD ["sh", "-c", "exec llmkern doctor --package \"$LLMKERN_PACKAGE\""]
 
@@ -82,6 +85,7 @@ RUN apt-get update \
 RUN --mount=target=/context --mount=type=secret,id=mirrors --mount=type=secret,id=certificates \
     . /context/online.sh \
  && pip_install "$(echo /context/wheels/*.whl)[vllm]"
+COPY licenses /licenses
 USER 10001
 EXPOSE 8000
 # A published port does not reach the container's loopback. `docker run -p` decides who can connect.

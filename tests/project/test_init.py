@@ -43,7 +43,9 @@ def test_nothing_is_written_if_anything_is_in_the_way(tmp_path, existing):
 def test_the_project_cannot_fetch_a_strangers_llmkern(tmp_path):
     scaffold.create(tmp_path / "pinned")
     assert re.fullmatch(r"llmkern==[\w.]+\+cpu[\w.]*", requirement_of(tmp_path / "pinned"))
-    assert read_toml(tmp_path / "pinned/pyproject.toml")["project"]["dependencies"] == []
+    assert read_toml(tmp_path / "pinned/pyproject.toml")["project"]["dependencies"] == [
+        "torch>=2.6"
+    ]
     with pytest.raises(RequestError, match="not a URL"):
         scaffold.create(tmp_path / "loose", "llmkern")
 

@@ -151,6 +151,8 @@ def test_another_projects_context_has_this_llmkern_and_none_of_its_folder(tmp_pa
     command = shlex.split(result.stdout)
     assert {"--target=runtime", "--build-arg=CUDA_MAJOR=12", str(context)} <= set(command)
     assert not list(context.rglob(".env"))
+    assert "cudart" in (context / "licenses/third-party/NOTICE.txt").read_text()
+    assert any("image.licenses=" in word and "CUDA-EULA" in word for word in command)
     llmkern, sample = sorted((context / "wheels").iterdir())
     assert sample.read_bytes() == sample_wheel.read_bytes()
     with zipfile.ZipFile(llmkern) as wheel:

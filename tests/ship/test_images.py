@@ -70,6 +70,7 @@ def test_the_runtime_image_comes_back_from_a_registry_and_loads_its_variant(
     config = json.loads(docker("image", "inspect", image))[0]["Config"]
     assert {"NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_REQUIRE_CUDA=cuda>=12.0"} <= set(config["Env"])
     assert "+cu129.sm80.sm90" in config["Labels"]["org.opencontainers.image.version"]
+    assert "GCC RUNTIME LIBRARY" in offline(image, "cat", "/licenses/third-party/gcc-runtime.txt")
     assert_holds_no_secret(image)
 
     history = docker("history", "--human=false", "--format={{.Size}}", image)

@@ -12,6 +12,7 @@ from auditwheel.policy import Policy, WheelPolicies
 from llmkern.audit.linkage import Linkage
 from llmkern.runtime.manifest import numbers
 
+OLDEST_GLIBC = "2.17"
 _TAG = re.compile(r"manylinux_(\d+)_(\d+)_(\w+)")
 
 
@@ -60,7 +61,7 @@ class Promise:
         return next(fitting, policies[-1] if policies else None)
 
 
-def oldest_tag(libraries: Iterable[Linkage], *, floor: str = "2.17") -> str:
+def oldest_tag(libraries: Iterable[Linkage], *, floor: str = OLDEST_GLIBC) -> str:
     """The manylinux tag for the most systems that all of `libraries` run on, such as
     manylinux_2_28_x86_64, or else linux_x86_64.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,12 +11,13 @@ from llmkern.build import cmake
 from llmkern.build.builder import Options
 from llmkern.build.packer import packer
 from llmkern.project import listing, plan
-from llmkern.project.identifier import BuildId, label_of
+from llmkern.project.identifier import BuildId
+from llmkern.project.plan import Plan
 from llmkern.project.project import Project
 from llmkern.project.request import Request
 from llmkern.runtime.errors import RequestError
 from llmkern.runtime.machine import probe
-from llmkern.runtime.manifest import Manifest, Variant
+from llmkern.runtime.manifest import Manifest
 from llmkern.toolchain import display, jobs, locked, system
 from llmkern.toolchain.tools import Toolchain
 
@@ -25,8 +26,7 @@ from llmkern.toolchain.tools import Toolchain
 class MatrixBuilder:
     project: Project
     options: Options = field(default_factory=Options)
-    # With none, the wheel holds no kernels.
-    planned: Mapping[BuildId, Sequence[Variant]] = field(default_factory=dict)
+    planned: Plan = field(default_factory=dict)  # If it is empty, the wheel holds no kernels.
     notes: Sequence[str] = ()
     system: Toolchain | None = None
     job_count: int | None = None
@@ -70,13 +70,14 @@ class MatrixBuilder:
         return not self.system and not all(installed)
 
     def write_metadata(self, out: Path) -> str:
-        with packer(self.project, label_of(self.builds), self.options.settings) as packing:
+        with packer(self.project, self.planned, self.options.settings) as packing:
             return packing.write_metadata(out)
 
     def build(self, builds: Sequence[BuildId], folder: Path) -> Path:
         (libraries := folder / "variants").mkdir()
+        planned = {build: self.planned[build] for build in builds}
         # The packer comes first, so that a fault in pyproject.toml shows before any compiling.
-        with packer(self.project, label_of(builds), self.options.settings) as packing:
+        with packer(self.project, planned, self.options.settings) as packing:
             manifests = [found for build in builds for found in self._compile(build, libraries)]
             return packing.pack(manifests, folder, editable=self.options.editable)
 

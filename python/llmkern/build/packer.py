@@ -3,58 +3,62 @@
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-from packaging.version import Version
 from pyproject_hooks import BuildBackendHookCaller
 
+from llmkern import runtime
+from llmkern.audit.linkage import Linkage
+from llmkern.audit.manylinux import oldest_tag
+from llmkern.build import notices
 from llmkern.build.builder import Settings
+from llmkern.build.repack import repack
 from llmkern.project import plan
-from llmkern.project.identifier import labelled
+from llmkern.project.identifier import label_of, labelled
+from llmkern.project.plan import Plan
 from llmkern.project.project import Project
 from llmkern.runtime import manifest, sources
 from llmkern.runtime.errors import BuildError
-from llmkern.runtime.machine import host_cpu
+from llmkern.runtime.installed import FOLDER
 from llmkern.toolchain.process import Log, open_log
 
-OLDEST_MANYLINUX = Version("2.17")
+# A project that has this module imports the loader through it, and its wheels get a copy there.
+LOADER_MODULE = "_runtime"
 
 
 class Packer:
-    """One wheel of a project. `label` opens the local part of its version."""
+    """One wheel of a project, which holds the variants of `planned`."""
 
-    def __init__(self, project: Project, tree: Path, label: str, settings: Settings, log: Log):
+    def __init__(self, project: Project, tree: Path, planned: Plan, settings: Settings, log: Log):
         self._project, self._log = project, log
+        self._notices = notices.for_variants(project, plan.variants_in(planned))
         self._hooks = BuildBackendHookCaller(str(tree), "scikit_build_core.build", runner=self._run)
         self._settings = {"wheel.cmake": "false", "wheel.reproducible": "true", **settings}
         self._version = ""
         base = metadata.version(project.package) if tree != project.root else self._read_version()
-        self._version = labelled(base, label)
+        self._version = labelled(base, label_of(list(planned)))
 
     def write_metadata(self, out: Path) -> str:
-        return self._hooks.prepare_metadata_for_build_wheel(str(out), self._settings)
+        info = out / self._hooks.prepare_metadata_for_build_wheel(str(out), self._settings)
+        declared = notices.for_dist_info(self._notices, (info / "METADATA").read_bytes())
+        notices.write(info, declared)
+        return info.name
 
     def pack(self, variants: Sequence[manifest.Manifest], out: Path, *, editable: bool) -> Path:
+        package = self._project.package
         # It also makes scikit-build-core put the variants' folder on an editable install's path,
         # which it does only for a folder that holds a file with a name like a module's.
         buildable = out / manifest.BUILDABLE_FILE
         manifest.write_buildable(buildable, plan.buildable(self._project.matrix))
         settings = dict(self._settings)
-        settings[f"wheel.force-include.{buildable}"] = (
-            f"{self._project.package}/_C/{buildable.name}"
-        )
+        settings[f"wheel.force-include.{buildable}"] = f"{package}/{FOLDER}/{buildable.name}"
         if variants:
-            glibc = max(OLDEST_MANYLINUX, *(Version(built.binary.glibc) for built in variants))
-            tag = f"py3-none-manylinux_{glibc.major}_{glibc.minor}_{host_cpu()}"
-            folder = variants[0].library.parent
-            settings |= {
-                "wheel.tags": tag,
-                "wheel.platlib": "true",
-                f"wheel.force-include.{folder}": f"{self._project.package}/_C",
-            }
+            tag = oldest_tag(Linkage.read(variant.library) for variant in variants)
+            settings |= {"wheel.tags": f"py3-none-{tag}", "wheel.platlib": "true"}
         hook = self._hooks.build_editable if editable else self._hooks.build_wheel
         wheel = out / hook(str(out), settings)
         if f"-{self._version}-" not in wheel.name:
@@ -62,6 +66,12 @@ class Packer:
                 f"The wheel should have version {self._version}, but is named {wheel.name}.",
                 fix="Let setuptools-scm supply the version in pyproject.toml, as llmkern's does.",
             )
+        # The variants go in only now, so that they are compressed once.
+        changes = {**notices.for_wheel(self._notices, wheel), **_loader_copy(package, wheel)}
+        for variant in variants:
+            for file in (variant.library, variant.library.with_suffix(manifest.SUFFIX)):
+                changes[f"{package}/{FOLDER}/{file.name}"] = file.read_bytes()
+        repack(wheel, changes)
         return wheel
 
     def _read_version(self) -> str:
@@ -83,10 +93,20 @@ class Packer:
         self._log.run("Packing the wheel", cmd, cwd=cwd, env=env)
 
 
+def _loader_copy(package: str, wheel: Path) -> dict[str, bytes | None]:
+    """The changes that put a copy of `runtime` in the place of the package's loader module."""
+    place = f"{package}/{LOADER_MODULE}"
+    if not zipfile.Path(wheel, f"{place}.py").exists():
+        return {}
+    copy = {file.name: file.read_bytes() for file in Path(runtime.__file__).parent.glob("*.py")}
+    copy["__init__.py"] = copy.pop("public.py")
+    return {f"{place}.py": None, **{f"{place}/{name}": code for name, code in copy.items()}}
+
+
 @contextmanager
-def packer(project: Project, label: str, settings: Settings) -> Iterator[Packer]:
+def packer(project: Project, planned: Plan, settings: Settings) -> Iterator[Packer]:
     with _source_tree(project) as tree, open_log() as log:
-        yield Packer(project, tree, label, settings, log)
+        yield Packer(project, tree, planned, settings, log)
 
 
 @contextmanager

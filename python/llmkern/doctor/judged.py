@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmkern.audit.contents import unpacked
-from llmkern.audit.manylinux import Promise
-from llmkern.build.packer import OLDEST_MANYLINUX
+from llmkern.audit.manylinux import OLDEST_GLIBC, Promise
 from llmkern.project import plan
 from llmkern.project.project import Project
 from llmkern.project.request import Request
@@ -81,7 +80,7 @@ def planned(request: Request, machine: Machine, name: str | None = None) -> Judg
         )
     variants = plan.variants_in(plan.plan(matrix, request))
     package = Package(matrix.package, variants, plan.buildable(matrix))
-    return JudgedPackage(package, "as planned", host_cpu(), str(OLDEST_MANYLINUX))
+    return JudgedPackage(package, "as planned", host_cpu(), OLDEST_GLIBC)
 
 
 def _of_install(name: str, install: Installed, description: str) -> JudgedPackage:

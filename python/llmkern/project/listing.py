@@ -1,8 +1,8 @@
 """A plan as text, as a table for the docs, and as a CI workflow's matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from llmkern.project.identifier import BuildId
+from llmkern.project.plan import Plan
 from llmkern.runtime.manifest import Variant
 
 
@@ -33,13 +33,13 @@ def markdown(variants: Sequence[Variant]) -> str:
     return "\n".join(lines)
 
 
-def github(builds: Mapping[BuildId, Sequence[Variant]]) -> dict[str, object]:
+def github(planned: Plan) -> dict[str, object]:
     jobs = [
         {
             "cuda": str(build.cuda),
             "arch": ",".join(str(variant.target) for variant in variants),
             "label": build.label,
         }
-        for build, variants in builds.items()
+        for build, variants in planned.items()
     ]
     return {"include": jobs}

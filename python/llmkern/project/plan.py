@@ -13,8 +13,10 @@ from llmkern.runtime.machine import Driver, Gpu
 from llmkern.runtime.manifest import Variant
 from llmkern.runtime.targets import SMS, CudaVersion, Target
 
+Plan = Mapping[BuildId, Sequence[Variant]]
 
-def plan(matrix: Matrix, request: Request) -> dict[BuildId, list[Variant]]:
+
+def plan(matrix: Matrix, request: Request) -> Plan:
     """A build for each CUDA version asked for or, with none, for each that knows the targets."""
     planned = {}
     for row in _rows(matrix, request):
@@ -24,7 +26,7 @@ def plan(matrix: Matrix, request: Request) -> dict[BuildId, list[Variant]]:
     return planned
 
 
-def variants_in(planned: Mapping[BuildId, Sequence[Variant]]) -> list[Variant]:
+def variants_in(planned: Plan) -> list[Variant]:
     return [variant for variants in planned.values() for variant in variants]
 
 

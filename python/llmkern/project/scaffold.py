@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from llmkern.project.identifier import KERNEL_FREE, labelled
 from llmkern.project.project import Project
 from llmkern.runtime.errors import RequestError
+from llmkern.runtime.torch_builds import OLDEST_TORCH
 from llmkern.toolchain import resources
 
 _TEMPLATE = Path(__file__).with_name("template")
@@ -34,6 +35,7 @@ def create(folder: Path, llmkern_url: str | None = None) -> list[Path]:
     values = {
         "NAME": name,
         "PACKAGE": package,
+        "TORCH": OLDEST_TORCH,
         "ROWS": _rows(),
         "REQUIREMENT": json.dumps(_requirement(url)),
         "URL": json.dumps(url) if url else "${{ vars.LLMKERN_URL }}",

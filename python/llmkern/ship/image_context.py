@@ -5,11 +5,14 @@ the same caches. Nothing else of the project's folder reaches the engine.
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from llmkern.build import notices
 from llmkern.build.matrix_builder import MatrixBuilder
+from llmkern.build.notices import Notice
 from llmkern.build.wheel import build_wheel
+from llmkern.project import plan
 from llmkern.project.project import Project
 from llmkern.runtime.sources import MATRIX_FILE
 from llmkern.ship.image import Image
@@ -25,6 +28,10 @@ def lay_out(image: Image, folder: Path) -> list[str]:
     wheels = folder / "wheels"
     wheels.mkdir()
     labels = {"title": f"{image.project.package} {image.stage}"}
+    # A wheel that was given may be too old to carry notices, so the image has its own.
+    held = notices.for_variants(image.project, plan.buildable(image.project.matrix))
+    notices.write(folder / "licenses", notices.files(held))
+    labels["licenses"] = notices.expression(held)
     if image.stage == "builder":
         _add_toolkit(wheels)
         _add_matrix(image, folder / "matrix")
@@ -38,7 +45,7 @@ def lay_out(image: Image, folder: Path) -> list[str]:
         (dependencies := folder / "dependencies").mkdir()
         image.sources.write(dependencies, wheel)
         arguments = {"CUDA_MAJOR": str(image.cuda.major), "PACKAGE": image.project.package}
-        labels |= {name: value for name, value in _described(wheel) if value}
+        labels |= {name: value for name, value in _described(wheel, held) if value}
     return [
         f"--target={image.stage}",
         *(f"--build-arg={name}={value}" for name, value in arguments.items()),
@@ -67,10 +74,10 @@ def _add_matrix(image: Image, folder: Path) -> None:
         shutil.copyfile(file, copy)
 
 
-def _described(wheel: WheelFile) -> Iterator[tuple[str, str | None]]:
+def _described(wheel: WheelFile, held: Sequence[Notice]) -> Iterator[tuple[str, str | None]]:
     urls = {name.lower(): url for name, url in wheel.metadata.get("project_urls", {}).items()}
     yield "version", str(wheel.version)
     yield "description", wheel.metadata.get("summary")
-    yield "licenses", wheel.metadata.get("license_expression")
+    yield "licenses", notices.expression(held, wheel.metadata.get("license_expression", ""))
     yield "source", urls.get("source") or urls.get("repository")
     yield "documentation", urls.get("documentation")

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from llmkern import register_op
 from rms_norm._C import kernels
+from rms_norm._runtime import register_op
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float = 1e-6) -> None:
