@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llmkern.audit.library import inspect_library
+from llmkern.audit.linkage import Linkage
 from support import (
     REPOSITORY,
     SAMPLE,
@@ -48,7 +48,7 @@ def test_the_wheel_is_named_for_its_variants_and_for_no_python(wheel):
 def test_a_variant_needs_glibc_alone_and_exports_only_its_entry_points(wheel, tmp_path):
     path = tmp_path / "variant.so"
     path.write_bytes(library_of(wheel))
-    report = inspect_library(path)
+    report = Linkage.read(path)
     assert {name.split(".")[0] for name in report.needed} <= {
         *("libc", "libm", "libdl", "librt", "libpthread", "ld-linux-x86-64")
     }
