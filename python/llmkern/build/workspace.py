@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -32,18 +31,14 @@ def lay_out(
         if target:
             (folder / name).symlink_to(target.absolute())
 
-    plan = []
     for variant in variants:
-        kernels = []
         for name in variant.kernels:
             family = project.matrix.kernels[name]
             units = folder / "units" / variant.name / name
             units.mkdir(parents=True)
             for file, text in _units(name, family, variant):
                 (units / file).write_text(text, encoding="utf-8")
-            kernels.append({"name": name, "flags": shlex.join(_flags(family, variant))})
-        plan.append({"name": variant.name, "kernels": kernels})
-    (folder / "plan.json").write_text(json.dumps({"variants": plan}))
+            (units / "flags").write_text(shlex.join(_flags(family, variant)), encoding="utf-8")
 
 
 def _flags(family: Family, variant: Variant) -> list[str]:

@@ -1,24 +1,15 @@
 # find_package(llmkern CONFIG) gives llmkern_add_variants().
 #
-# The build backend reads build_matrix.toml and leaves in the build folder a plan, one small unit
-# for each source and instantiation, and links to the sources. Everything that the compiler sees is
-# then relative to that folder, so ccache hits from any checkout and no path gets into a binary.
+# The builder reads build_matrix.toml and lays out the build folder. units/<variant>/<family>/ holds
+# a small unit for each source and instantiation, and the family's flags; links lead to the sources.
+# All that the compiler sees is relative to that folder, so ccache hits from any checkout and no path
+# gets into a binary.
 include_guard(GLOBAL)
 
-set(_llmkern_plan "${CMAKE_BINARY_DIR}/plan.json")
-if(NOT EXISTS "${_llmkern_plan}")
-  message(FATAL_ERROR "There is no plan to build. Run `llmkern build` or `pip wheel .` instead.")
+set(_llmkern_units "${CMAKE_BINARY_DIR}/units")
+if(NOT EXISTS "${_llmkern_units}")
+  message(FATAL_ERROR "There is nothing to build. Run `llmkern build` or `pip wheel .` instead.")
 endif()
-
-# Sets `result` to the indices of the JSON array `array`.
-function(_llmkern_indices result array)
-  string(JSON length LENGTH "${array}")
-  math(EXPR last "${length} - 1")
-  foreach(index RANGE ${last})
-    list(APPEND indices ${index})
-  endforeach()
-  set(${result} ${indices} PARENT_SCOPE)
-endfunction()
 
 function(_llmkern_add_objects name)
   add_library(${name} OBJECT ${ARGN})
@@ -32,10 +23,9 @@ function(_llmkern_add_objects name)
 endfunction()
 
 # One kernel family of one variant, as the object library `<variant>.<family>`.
-function(_llmkern_add_kernel variant kernel)
-  string(JSON name GET "${kernel}" name)
-  string(JSON flags GET "${kernel}" flags)
-  file(GLOB units "${CMAKE_BINARY_DIR}/units/${variant}/${name}/*.cu")
+function(_llmkern_add_family variant name)
+  file(READ "${_llmkern_units}/${variant}/${name}/flags" flags)
+  file(GLOB units "${_llmkern_units}/${variant}/${name}/*.cu")
   _llmkern_add_objects(${variant}.${name} ${units})
 
   # nvcc hashes a unit's absolute path into the names of its anonymous namespace.
@@ -52,8 +42,6 @@ function(_llmkern_add_kernel variant kernel)
 endfunction()
 
 function(_llmkern_add_variants)
-  file(READ "${_llmkern_plan}" plan)
-
   file(GLOB common_sources "${CMAKE_BINARY_DIR}/common/*.cpp")
   _llmkern_add_objects(llmkern.common ${common_sources})
   target_include_directories(llmkern.common SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
@@ -71,10 +59,8 @@ function(_llmkern_add_variants)
   execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -dumpspecs
     OUTPUT_FILE "${CMAKE_BINARY_DIR}/gcc.specs" COMMAND_ERROR_IS_FATAL ANY)
 
-  string(JSON variants GET "${plan}" variants)
-  _llmkern_indices(variant_indices "${variants}")
-  foreach(v IN LISTS variant_indices)
-    string(JSON variant GET "${variants}" ${v} name)
+  file(GLOB variants RELATIVE "${_llmkern_units}" "${_llmkern_units}/*")
+  foreach(variant IN LISTS variants)
     add_library(${variant} MODULE)
     set_target_properties(${variant} PROPERTIES
       PREFIX ""
@@ -87,16 +73,14 @@ function(_llmkern_add_variants)
       -specs=gcc.specs -static-libstdc++ -static-libgcc
       LINKER:--version-script=common/exports.map,--no-undefined,--as-needed,--strip-all)
 
-    string(JSON kernels GET "${variants}" ${v} kernels)
-    _llmkern_indices(kernel_indices "${kernels}")
-    foreach(k IN LISTS kernel_indices)
-      string(JSON kernel GET "${kernels}" ${k})
-      _llmkern_add_kernel(${variant} "${kernel}")
+    file(GLOB families RELATIVE "${_llmkern_units}/${variant}" "${_llmkern_units}/${variant}/*")
+    foreach(family IN LISTS families)
+      _llmkern_add_family(${variant} ${family})
     endforeach()
   endforeach()
 endfunction()
 
-# Adds a library for each variant of the plan. They are named like cu129-sm90.
+# Adds a library for each variant. They are named like cu129-sm90.
 # It is a macro because a language that a function enables is forgotten when it returns.
 macro(llmkern_add_variants)
   if(EXISTS "${CMAKE_BINARY_DIR}/stand_in.c")
