@@ -22,7 +22,7 @@ _HEADER = re.compile(r"\.(?:entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^
 class Kernel:
     def __init__(self, entry: Function, functions: dict[str, Function], module: Scope) -> None:
         body = Body(entry, functions, module)
-        self.name = _demangle(entry.name)
+        self.name = demangle(entry.name)
         self.text = entry.body
         self.nodes = arrange(body.statements)
         self._directives = entry.directives
@@ -97,7 +97,7 @@ def _top_level(text: str) -> Iterator[tuple[str, str]]:
     yield text[done:], ""
 
 
-def _demangle(name: str) -> str:
+def demangle(name: str) -> str:
     runtime = ctypes.CDLL("libstdc++.so.6")
     demangle = runtime["__cxa_demangle"]
     demangle.restype = ctypes.c_void_p

@@ -1,0 +1,35 @@
+"""The smoke cases, planned on simulated GPUs of the real ones' sizes, which run nothing."""
+
+import re
+
+import pytest
+
+import llmkern
+from llmkern import sim
+from llmkern.project.project import Project
+from llmkern.sim.ptx.module import demangle
+from support.machine_code import Compiled
+from support.smoke import CASES
+
+GPUS = [
+    pytest.param(90, 132, id="H100"),
+    pytest.param(80, 108, id="A100", marks=pytest.mark.full),
+    pytest.param(89, 142, id="L40S", marks=pytest.mark.full),
+    pytest.param(100, 148, id="B200", marks=pytest.mark.full),
+    pytest.param(120, 170, id="RTX 5090", marks=pytest.mark.full),
+]
+
+
+@pytest.mark.parametrize(("sm", "multiprocessors"), GPUS)
+@pytest.mark.parametrize("family", Project.of_package("llmkern").matrix.kernels)
+def test_the_smoke_cases_launch_every_kernel_in_the_binary(family, sm, multiprocessors):
+    with sim.device(sm, cuda="12.9", multiprocessors=multiprocessors) as gpu:
+        if error := llmkern.supports(family).error:
+            assert error.code == "kernel-unsupported"
+            return
+        gpu.execute = False
+        for case in CASES[family].values():
+            case("cpu", multiprocessors)
+    usage = Compiled.of(f"cu129-sm{sm}", family).cuobjdump("-res-usage")
+    compiled = set(map(demangle, re.findall(r"Function (\S+):", usage)))
+    assert {launch.kernel for launch in gpu.launches} == compiled
