@@ -29,6 +29,13 @@ struct Accumulator {
     for (int c = 0; c < kThreadColumns; ++c) at(r, c) *= factor;
   }
 
+  // The `index`-th kPart columns, as an accumulator of their own.
+  template <int kPart>
+  __device__ __forceinline__ Accumulator<kRowTiles, kPart>& part(int index) {
+    static_assert(kRowTiles == 1);
+    return *reinterpret_cast<Accumulator<1, kPart>*>(registers[0] + index * kPart / 2);
+  }
+
   // Columns 16 * step to 16 * step + 15 of a tile, as the left operand of the next product.
   template <class Element>
   __device__ __forceinline__ uint4 operand(int tile, int step) const {

@@ -20,6 +20,11 @@ struct Inputs {
   int group() const { return q.size(-2) / kv_heads(); }
   int64_t batch() const { return cu_seqlens_q ? cu_seqlens_q.size(0) - 1 : q.size(0); }
 
+  // Heads that see different blocks would each have to visit the others' if they were packed.
+  Problem prefill_problem() const {
+    return problem(broadcast_stride(block_mask, -3) != 0 ? 1 : group());
+  }
+
   // `pack` is group() or 1.
   Problem problem(int pack) const {
     Problem p{};

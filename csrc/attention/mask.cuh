@@ -53,6 +53,21 @@ struct KeyTile {
   int cut;  // Whether some row must not see some of its keys.
 };
 
+// A block mask's blocks are whole runs of this many keys.
+inline constexpr int kMaskRunKeys = 64;
+
+// What a block mask leaves of 32 runs in a row, with a bit for each.
+struct Survey {
+  uint32_t wanted;  // By some row.
+  uint32_t whole;   // By all rows.
+
+  // The first that is wanted, where the runs begin at `key`.
+  __device__ __forceinline__ KeyTile first(int key) const {
+    const int run = __ffs(wanted) - 1;
+    return {key + run * kMaskRunKeys, !(whole >> run & 1)};
+  }
+};
+
 // A query tile and the keys that it sees. It is plain data, so it can live in shared memory.
 struct alignas(16) Mask {
   Span seen;         // By some row. No other key may be read: its slot can hold NaN.
@@ -92,6 +107,26 @@ struct alignas(16) Mask {
     return (key < whole.begin) | (key + kKeys > whole.end);
   }
 
+  // Of the runs from `key` on, one in each lane. The whole warp must call it.
+  static constexpr int kSurveyKeys = kWarpSize * kMaskRunKeys;
+  __device__ __forceinline__ Survey survey(const Problem& problem, int key) const {
+    const int own = key + lane_index() * kMaskRunKeys;
+    const int column = problem.block_mask.size.quotient(own);
+    const int heads = problem.block_mask.head_stride ? problem.pack.value : 1;
+    const int bottom = block_row(problem, tile.token(problem, rows - 1));
+    bool some = false, all = true;
+#pragma unroll 1
+    for (int row = block_row(problem, tile.token(problem, 0)); row <= bottom; ++row) {
+#pragma unroll 1
+      for (int head = 0; head < heads; ++head) {
+        const bool sees = sees_block(problem, tile.first_head + head, row, column);
+        some |= sees;
+        all &= sees;
+      }
+    }
+    return {__ballot_sync(kAllLanes, some && own < seen.end), __ballot_sync(kAllLanes, all)};
+  }
+
   // Sets hidden scores to -inf. The warp's begin at row `warp_row` of the tile, and at `key`.
   template <int kRowTiles, int kKeys>
   __device__ __forceinline__ void apply(const Problem& problem,
@@ -127,28 +162,12 @@ struct alignas(16) Mask {
     return keys;
   }
 
-  // Each lane looks at one of the next 32 blocks of keys.
   __device__ __forceinline__ KeyTile skip_hidden_blocks(const Problem& problem, int key) const {
-    const Divisor& size = problem.block_mask.size;
-    const int top = block_row(problem, tile.token(problem, 0));
-    const int bottom = block_row(problem, tile.token(problem, rows - 1));
 #pragma unroll 1
-    for (int block = size.quotient(key); block * size.value < seen.end; block += kWarpSize) {
-      bool some = false, all = true;
-#pragma unroll 1
-      for (int row = top; row <= bottom; ++row) {
-#pragma unroll 1
-        for (int head = 0; head < problem.pack.value; ++head) {
-          const bool sees = sees_block(problem, tile.first_head + head, row, block + lane_index());
-          some |= sees;
-          all &= sees;
-        }
-      }
-      const uint32_t wanted = __ballot_sync(kAllLanes, some);
-      const uint32_t whole = __ballot_sync(kAllLanes, all);
-      if (wanted) {
-        const int lane = __ffs(wanted) - 1;
-        return {max(key, (block + lane) * size.value), !(whole >> lane & 1)};
+    for (int from = key / kMaskRunKeys * kMaskRunKeys; from < seen.end; from += kSurveyKeys) {
+      if (const Survey runs = survey(problem, from); runs.wanted) {
+        const KeyTile run = runs.first(from);
+        return {max(key, run.key), run.cut};
       }
     }
     return {kUnbounded, false};

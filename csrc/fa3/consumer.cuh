@@ -70,7 +70,7 @@ class Consumer {
  private:
   __device__ __forceinline__ void begin_tile() {
     const Work& work = shared_.work(tile_);
-    key_ = work.first_key;
+    steps_ = Steps<Config>(work.first_key);
     softmax_ = Softmax<1>(work.logits.softmax_scale(), work.mask.tile.sequence.bad);
     shared_.queries(index_).wait_for(tile_);
     fence_async_proxy();
@@ -92,16 +92,25 @@ class Consumer {
     if constexpr (kAddValues) add_values();
     pass_turn();
 
-    const bool rewrite = work.logits.need_rewriting, cut = work.mask.template cuts<kKeys>(key_);
+    // Searching a block mask takes loads, which the keys' loader has already waited for.
+    const StepKeys<Config> keys =
+        Config::kSparse ? shared_.step_keys(step_) : steps_.next(problem_, work.mask);
+    const bool rewrite = work.logits.need_rewriting;
+    if constexpr (Config::kSparse) __syncwarp();
     wait_for_products<kAddValues ? 1 : 0>();
     pin(scores.registers[0]);
     shared_.keys().release(step_);
     if (--steps_left_ == 0) shared_.queries(index_).release(tile_);
 
-    if (__builtin_expect(rewrite, 0)) {
-      work.logits.rewrite(problem_, work.mask.tile, scores, warp_row(), key_);
+#pragma unroll
+    for (int i = 0; i < Config::kRuns; ++i) {
+      auto& part = scores.template part<Config::kRunKeys>(i);
+      const auto [key, cut] = keys.runs[i];
+      if (__builtin_expect(rewrite, 0)) {
+        work.logits.rewrite(problem_, work.mask.tile, part, warp_row(), key);
+      }
+      if (__builtin_expect(cut, 0)) work.mask.apply(problem_, part, warp_row(), key);
     }
-    if (__builtin_expect(cut, 0)) work.mask.apply(problem_, scores, warp_row(), key_);
     Rescaling rescaling;
     softmax_.update(scores, [&](int r, float factor) {
       rescaling.needed = true;
@@ -119,7 +128,6 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) weights_[i] = scores.template operand<Element>(0, i);
     ++step_;
-    key_ += kKeys;
     return rescaling;
   }
 
@@ -177,7 +185,8 @@ class Consumer {
   const int index_;
 
   uint32_t tile_ = 0, step_ = 0;  // The rings' item numbers.
-  int steps_left_, key_;          // In this tile.
+  int steps_left_;                // In this tile.
+  Steps<Config> steps_;
   Softmax<1> softmax_{0, false};
   uint4 weights_[kKeys / 16];  // Of the step before.
   Accumulator<1, Config::kHeadDim> output_ = {};

@@ -10,7 +10,7 @@ namespace {
 // A fixed order saves zeroing a counter. It is as good where tiles are alike, or too few to differ.
 bool tiles_differ(const Problem& problem) {
   return problem.cu_seqlens_q || problem.cu_seqlens_k || problem.seqused_k ||
-         problem.cache_leftpad || problem.window_left < kUnbounded ||
+         problem.cache_leftpad || problem.block_mask.data || problem.window_left < kUnbounded ||
          problem.window_right < kUnbounded;
 }
 
@@ -23,7 +23,7 @@ void launch_tiles(Call& call, const Inputs& inputs, const Problem& problem) {
   if (blocks == 0 || (claim && !call.reserve_scratch(sizeof(int)))) return;
 
   const int box_keys =
-      problem.block_table ? std::gcd(problem.page_size.value, Config::kKeys) : Config::kKeys;
+      problem.block_table ? std::gcd(problem.page_size.value, Config::kRunKeys) : Config::kRunKeys;
   const auto source = [&](const Tensor& tensor) {
     return KeySource::of(tensor, box_keys, Config::kHeadDim % kPanelFeatures, inputs.q.data);
   };
@@ -49,7 +49,10 @@ void launch_tiles(Call& call, const Inputs& inputs, const Problem& problem) {
 
 template <class Element, int kHeadDim>
 void launch(Call& call, const Inputs& inputs) {
-  const Problem problem = inputs.problem(inputs.group());
+  const Problem problem = inputs.prefill_problem();
+  if (inputs.block_mask)
+    return launch_tiles<Config<Element, kHeadDim, 2, true>>(call, inputs, problem);
+
   using Narrow = Config<Element, kHeadDim, 2>;
   if constexpr (tile_for(kHeadDim, 3).head_dim != 0) {
     // A third consumer is taken to gain a tenth, so it may cost that much in padding.

@@ -3,10 +3,7 @@
 namespace llmkern::attention {
 namespace {
 
-void fa3(Call& call, const Inputs& inputs) {
-  if (inputs.block_mask) reject("takes no block mask");
-  Instance<Backend::kFa3>::dispatch(call, inputs);
-}
+void fa3(Call& call, const Inputs& inputs) { Instance<Backend::kFa3>::dispatch(call, inputs); }
 LLMKERN_OP(fa3);
 
 }  // namespace

@@ -12,7 +12,7 @@ struct Parameters {
   Problem problem;
   Schedule<Config::kRows> schedule;
 
-  // The keys of one TMA box. They divide a tile of keys, and with a block table also a page.
+  // The keys of one TMA box. They divide a run of keys, and with a block table also a page.
   Divisor box_keys;
 
   // Counts the tiles that blocks have claimed after their first. Without it the order is fixed.

@@ -14,7 +14,7 @@ struct Producer {
 
   // A tile claimed early might wait behind a long one while other blocks idle. So the next is
   // claimed only this many loads before the end of the last, which still hides the search for it.
-  static constexpr int kNotice = 2;
+  static constexpr int kNotice = Config::kSparse ? 4 : 2;
 
   const Parameters<Config>& parameters;
   const Problem& problem;
@@ -44,9 +44,11 @@ struct Producer {
       sequence.bad |= __any_sync(kAllLanes, lacks_pages<kWarpSize>(problem, sequence));
       const Mask mask = Mask::of(problem, queries, Config::kRows);
       const Span seen = mask.seen;
-      const int first_key =
-          seen.begin - (problem.block_table ? parameters.box_keys.remainder(seen.begin) : 0);
-      const int steps = max(ceil_div(seen.end - first_key, kKeys), 1);
+      const int early = Config::kSparse       ? seen.begin % Config::kRunKeys
+                        : problem.block_table ? parameters.box_keys.remainder(seen.begin)
+                                              : 0;
+      const int first_key = seen.begin - early;
+      const int steps = Steps<Config>::count(problem, mask, first_key);
       publish(tile, {mask, Logits::of(problem, queries), first_key, steps});
       shared.work_wanted().wait(tile++);
     }
@@ -108,10 +110,15 @@ struct Producer {
       const Work& work = shared.work(tile);
       const int notice = min(steps, kNotice);
 #pragma unroll 1
-      for (int key = work.first_key; steps > 0; --steps, ++step, key += kKeys) {
+      for (Steps<Config> walk(work.first_key); steps > 0; --steps, ++step) {
         if (steps == notice && lane_index() == 0) shared.work_wanted().arrive();
-        const Place place = locate_boxes(work.mask, key);
+        const StepKeys<Config> keys = walk.next(problem, work.mask);
+        const Place place = locate_boxes(work.mask, keys);
         ring.wait_for_room(step);
+        if constexpr (Config::kSparse) {
+          if (lane_index() == 0) shared.step_keys(step) = keys;
+          __syncwarp();
+        }
         load_boxes(parameters.k, place, work.mask.tile.kv_head, ring.slot(step), ring.full(step));
       }
     }
@@ -126,9 +133,10 @@ struct Producer {
     for (uint32_t tile = 0; int steps = shared.begin_work(tile); shared.end_work(tile++)) {
       const Mask& mask = shared.work(tile).mask;
 #pragma unroll 1
-      for (int key = shared.work(tile).first_key; steps > 0; --steps, ++step, key += kKeys) {
-        const Place place = locate_boxes(mask, key);
-        const Span good = {mask.seen.begin - key, mask.tile.sequence.keys - key};
+      for (Steps<Config> walk(shared.work(tile).first_key); steps > 0; --steps, ++step) {
+        const StepKeys<Config> keys = walk.next(problem, mask);
+        const Place place = locate_boxes(mask, keys);
+        const Span good = good_rows(mask, keys);
         const bool clean = uniform(good.begin <= 0 && good.end >= kKeys);
         ring.wait_for_room(step);
         load_boxes(parameters.v, place, mask.tile.kv_head, ring.slot(step),
@@ -145,12 +153,25 @@ struct Producer {
     }
   }
 
-  // In lane i, the place of box i of the tile of keys at `key`. Its page is -1 if it is not to be
+  // The rows of a step's slot between the window's beginning and the sequence's end. A run that is
+  // left over loads as zeros.
+  static __device__ __forceinline__ Span good_rows(const Mask& mask, const StepKeys<Config>& keys) {
+    Span good = {mask.seen.begin - keys.runs[0].key, kKeys};
+#pragma unroll
+    for (int i = 0; i < Config::kRuns; ++i) {
+      const int key = keys.runs[i].key, left = mask.tile.sequence.keys - key;
+      if (left < Config::kRunKeys && key != kUnbounded) good.end = i * Config::kRunKeys + left;
+    }
+    return good;
+  }
+
+  // In lane i, the place of box i of a step's keys. Its page is -1 if it is not to be
   // read. The loaders call this before they wait for room, which hides the block table's latency.
-  __device__ __forceinline__ Place locate_boxes(const Mask& mask, int key) const {
-    const int offset = lane_index() * parameters.box_keys.value;
-    if (offset >= kKeys || key + offset >= mask.seen.end) return {-1, 0};
-    const Place place = problem.locate(mask.tile.sequence, key + offset);
+  __device__ __forceinline__ Place locate_boxes(const Mask& mask,
+                                                const StepKeys<Config>& keys) const {
+    const int row = lane_index() * parameters.box_keys.value, key = keys.at(row);
+    if (row >= kKeys || key >= mask.seen.end) return {-1, 0};
+    const Place place = problem.locate(mask.tile.sequence, key);
     return problem.holds(place) ? place : Place{-1, 0};
   }
 

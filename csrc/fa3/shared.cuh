@@ -4,6 +4,7 @@
 #include "csrc/attention/logits.cuh"
 #include "csrc/fa3/panels.cuh"
 #include "csrc/fa3/ring.cuh"
+#include "csrc/fa3/steps.cuh"
 #include "csrc/fa3/tiles.h"
 #include "llmkern/ptx/shared.cuh"
 
@@ -35,8 +36,11 @@ class Shared {
   static constexpr int kSignalsAt =
       kQueryBarriersAt + Config::kConsumers * QueryRing::kBarrierBytes;
 
+  static constexpr int kStepKeysAt = kSignalsAt + 2 * Mbarrier::kBytes;
+  static constexpr int kStepKeysBytes = Config::kKeySlots * sizeof(StepKeys<Config>);
+
  public:
-  static constexpr int kBytes = kSignalsAt + 2 * Mbarrier::kBytes + kPanelAlignment;
+  static constexpr int kBytes = kStepKeysAt + kStepKeysBytes + kPanelAlignment;
 
   __device__ __forceinline__ Shared()
       : base_((dynamic_shared_address() + kPanelAlignment - 1) / kPanelAlignment *
@@ -55,6 +59,11 @@ class Shared {
   __device__ __forceinline__ KeyRing keys() const { return {base_, base_ + kKeyBarriersAt}; }
   __device__ __forceinline__ KeyRing values() const {
     return {base_ + KeyRing::kBytes, base_ + kKeyBarriersAt + KeyRing::kBarrierBytes};
+  }
+
+  // With a block mask, which keys a slot holds. It is written and read under the slot's barriers.
+  __device__ __forceinline__ StepKeys<Config>& step_keys(uint32_t step) const {
+    return (&shared_object<StepKeys<Config>>(base_ + kStepKeysAt))[step % Config::kKeySlots];
   }
 
   // Once for each tile, the keys' loader tells the planner that it is time to find the next.

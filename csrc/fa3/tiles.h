@@ -1,6 +1,8 @@
 // The tiles of the FA3 kernel, and what follows from them.
 #pragma once
 
+#include "csrc/attention/mask.cuh"
+
 namespace llmkern::attention::fa3 {
 
 // A consumer holds 64 rows of scores, weights and output at once: (1.5 keys + head_dim) / 2
@@ -38,13 +40,17 @@ constexpr Tile tile_for(int head_dim, int consumers) {
 
 inline constexpr int kConsumerRows = 64;
 
-template <class ElementType, int kDim, int kConsumerCount>
+template <class ElementType, int kDim, int kConsumerCount, bool kBlockMask = false>
 struct Config {
   using Element = ElementType;
   static constexpr Tile kTile = tile_for(kDim, kConsumerCount);
   static constexpr int kHeadDim = kDim;
   static constexpr int kConsumers = kConsumerCount;
-  static constexpr int kKeys = kTile.keys;
+  // With a block mask, a step has as many whole runs of keys as fit: see steps.cuh.
+  static constexpr bool kSparse = kBlockMask;
+  static constexpr int kRunKeys = kSparse ? kMaskRunKeys : kTile.keys;
+  static constexpr int kRuns = kTile.keys / kRunKeys;
+  static constexpr int kKeys = kRuns * kRunKeys;
   static constexpr int kKeySlots = kTile.key_slots;
   static constexpr int kQuerySlots = kTile.query_slots;
   static constexpr bool kTakeTurns = kTile.take_turns;

@@ -47,7 +47,7 @@ def random_case(seed, backend=None, scale=1):
         alibi=random.random() < 0.25,
         sinks=random.random() < 0.3,
         ranges=sometimes(0.3 * (layout != "decode"), ranges, ()),
-        sparse=sometimes(0.25 * (backend != "fa3"), random.choice([64, 128]), 0),
+        sparse=sometimes(0.25, random.choice([64, 128]), 0),
         fp8=fp8,
         seed=seed,
         options={"backend": backend, "num_splits": splits},

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import llmkern
-from support.attention import Case, Data, on
+from support.attention import Case, Data, on, on_backends
 
 
 def phi(queries, keys, layout, heads=4, **options):
@@ -39,6 +39,7 @@ def test_the_helper_gives_phi_3_smalls_pattern():
     assert torch.equal(shared, mask[:1].expand_as(mask))
 
 
+@pytest.mark.places("cpu", "sm80", "sm90", "gpu")
 @pytest.mark.parametrize(
     ("queries", "keys", "layout"),
     [((330,), (330,), "dense"), ((70, 1), (600, 500), "paged"), ((1, 1), (900, 64), "decode")],
@@ -49,7 +50,7 @@ def test_one_mask_serves_prefill_and_decoding(place, queries, keys, layout):
     data.assert_accurate(*data.run(place.device))
 
 
-@pytest.mark.parametrize("backend", ["fa2", "decode"])
+@on_backends("fa2", "fa3", "decode")
 def test_blocks_that_no_head_sees_may_hold_nan(place, backend):
     data = phi((3,), (900,), "dense", backend=backend)
     function, arguments = data.call()
@@ -59,7 +60,7 @@ def test_blocks_that_no_head_sees_may_hold_nan(place, backend):
     data.assert_accurate(*function(**on(place.device, arguments)))
 
 
-@pytest.mark.parametrize("backend", ["fa2", "decode"])
+@on_backends("fa2", "fa3", "decode")
 def test_a_gap_may_be_longer_than_one_look_ahead(place, backend):
     data = Data(
         Case((2,), (64 * 70,), dim=8, sparse=64, options={"backend": backend, "num_splits": 1})

@@ -23,7 +23,9 @@ TILES += [(136, 192, 2), (256, 256, 2)]
 
 
 def tile_of(launch):
-    return tuple(map(int, re.search(r"Config<[\w:]+, (\d+), (\d+)>", launch.kernel).groups()))
+    return tuple(
+        map(int, re.search(r"Config<[\w:]+, (\d+), (\d+), false>", launch.kernel).groups())
+    )
 
 
 @every_toolkit
@@ -77,6 +79,26 @@ def test_nan_in_one_packed_sequence_reaches_no_other(place, dim):
     assert out[30:70].isnan().all()
     assert torch.equal(out[:30], clean[:30])
     assert torch.equal(out[70:], clean[70:])
+
+
+@every_toolkit
+@pytest.mark.parametrize("dim", [64, 72, 96, 128, 192, 256])
+@pytest.mark.parametrize(("layout", "page"), [("varlen", 16), ("paged", 48)])
+def test_steps_gather_the_blocks_that_a_mask_leaves(place, dim, layout, page):
+    """Windows begin and sequences end inside a block, with NaN beyond."""
+    masks = {"sparse": 64, "window": (330, 0), "alibi": dim == 96}
+    case = Case((150, 3), (500, 70), layout, dim=dim, page=page, seed=dim, options=FA3, **masks)
+    case.check(place.device)
+
+
+@pytest.mark.places("sm90")
+def test_hidden_blocks_cost_no_step(place):
+    data = Data(Case((64,), (64 * 40,), heads=1, dim=128, sparse=64, options=FA3))
+    data.extras["block_mask"] = torch.zeros(40, 40, dtype=torch.bool)
+    data.extras["block_mask"][:, [0, 7, 8, 31, 39]] = True
+    data.assert_accurate(*data.run("cpu"))
+    # Three steps, each of which loads two panels of two runs of keys and of values.
+    assert place.gpu.launches[0].count("cp.async.bulk.tensor") == 3 * 8
 
 
 @pytest.mark.parametrize("axis", [0, 2], ids=["batch", "heads"])

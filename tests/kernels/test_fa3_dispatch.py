@@ -9,7 +9,7 @@ import llmkern
 from llmkern.errors import KernelUnavailableError
 from llmkern.project import plan
 from llmkern.project.project import Project
-from support.attention import Case, Data
+from support.attention import FP8, Case, Data
 
 PREFILL = Case((100,), (100,), heads=4)
 ASKING = replace(PREFILL, options={"backend": "fa3"})
@@ -30,7 +30,7 @@ def explain(case):
         (replace(PREFILL, queries=(1,)), ("decode",), "so few queries"),
         (Case((64, 9), (64, 9), "varlen", kv_heads=2), ("fa2",), "half of fa3's tiles"),
         (replace(PREFILL, fp8=True), ("fa2",), "fa3 does not take an FP8 cache"),
-        (replace(PREFILL, sparse=64), ("fa2",), "fa3 does not take a block_mask"),
+        (replace(PREFILL, sparse=64), ("fa3",), "enough queries"),
     ],
     ids=["prefill", "options", "mixed", "decode", "windows", "fp8", "sparse"],
 )
@@ -81,8 +81,9 @@ def test_asking_for_fa3_where_it_cannot_run_gives_every_reason(place, fp8):
 
 @pytest.mark.places("sm90")
 def test_asking_for_fa3_with_options_that_it_lacks_names_each(place):
-    with pytest.raises(KernelUnavailableError, match="an FP8 cache, or a block_mask") as raised:
-        replace(ASKING, fp8=True, sparse=64).check("cpu")
+    q, k = torch.zeros(1, 100, 1, 64).half(), torch.zeros(1, 1, 1, 64).to(FP8).expand(1, 9, 1, 64)
+    with pytest.raises(KernelUnavailableError, match="an FP8 cache, or k or v with") as raised:
+        llmkern.flash_attn_func(q, k, k, backend="fa3")
     assert raised.value.code == "unsupported-option"
 
 

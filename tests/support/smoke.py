@@ -4,6 +4,7 @@ A case takes a device and its number of multiprocessors, makes its calls, and re
 that checks their results. So the calls can also be planned on a simulated GPU that runs nothing.
 """
 
+from dataclasses import replace
 from functools import partial
 from itertools import product as combinations
 
@@ -33,12 +34,12 @@ def fa2(dim, fp8, dtype, wide, device, multiprocessors):
     return attention(case, device)
 
 
-def fa3(dim, dtype, consumers, device, multiprocessors):
+def fa3(dim, dtype, consumers, sparse, device, multiprocessors):
     """One tile for each multiprocessor, which its consumers all but fill."""
-    options = {"dim": dim, "dtype": dtype, "causal": True, "options": {"backend": "fa3"}}
+    options = {"dim": dim, "dtype": dtype, "sparse": sparse, "options": {"backend": "fa3"}}
     queries = 64 * consumers // 3 - 1
     case = Case((queries,), (290,), "dense", 3 * multiprocessors, multiprocessors, **options)
-    return attention(case, device)
+    return attention(replace(case, causal=True), device)
 
 
 def decode(dim, fp8, dtype, device, multiprocessors):
@@ -102,7 +103,9 @@ def _cases():
         for wide in False, True:
             yield "fa2", f"{kind}-{'wide' if wide else 'narrow'}", fa2, dim, fp8, dtype, wide
         for consumers in () if fp8 else (2, 3) if dim <= 80 else (2,):
-            yield "fa3", f"{kind}-{consumers}-consumers", fa3, dim, dtype, consumers
+            yield "fa3", f"{kind}-{consumers}-consumers", fa3, dim, dtype, consumers, 0
+        if not fp8:
+            yield "fa3", f"{kind}-block-mask", fa3, dim, dtype, 2, 64
         if dim in FP8_HEAD_SIZES:
             yield "paged_attention", kind, decode, dim, fp8, dtype
     for dim in 64, 10:  # In vectors, and one feature at a time.

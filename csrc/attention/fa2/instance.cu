@@ -25,9 +25,7 @@ void launch_tiles(Call& call, const Inputs& inputs, const Problem& problem) {
 
 template <class Element, class Cache, int kHeadDim>
 void launch(Call& call, const Inputs& inputs) {
-  // Heads that see different blocks would each have to visit the others' if they were packed.
-  const bool heads_differ = broadcast_stride(inputs.block_mask, -3) != 0;
-  const Problem problem = inputs.problem(heads_differ ? 1 : inputs.group());
+  const Problem problem = inputs.prefill_problem();
 
   using Wide = Config<Element, Cache, kHeadDim, true>;
   using Narrow = Config<Element, Cache, kHeadDim, false>;

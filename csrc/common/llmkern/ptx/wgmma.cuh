@@ -115,6 +115,7 @@ struct Columns {};
     LLMKERN_WGMMA(n, "%" #i ", %" #j ", %" #k ", 1, 1, 0, 0",                                      \
                   "l"(a.descriptor), "l"(b.descriptor), "n"(int{kAdd}))                            \
   }
+LLMKERN_FROM_SHARED(64, 32, 33, 34)
 LLMKERN_FROM_SHARED(80, 40, 41, 42)
 LLMKERN_FROM_SHARED(112, 56, 57, 58)
 LLMKERN_FROM_SHARED(128, 64, 65, 66)

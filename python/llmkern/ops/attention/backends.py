@@ -84,8 +84,6 @@ def _options_beyond_fa3(problem: Problem) -> str:
     options = []
     if k.dtype != problem.q.dtype:
         options.append("an FP8 cache")
-    if problem.block_mask is not None:
-        options.append("a block_mask")
     if not (k.stride(-3) and v.stride(-3)) and k.shape[-3] > 1 and k.numel():
         options.append("k or v with a stride of 0 between tokens")
     return f"fa3 does not take {', or '.join(options)}" if options else ""
