@@ -60,6 +60,7 @@ def with_cuobjdump(wheel: Path, cuobjdump: Path, cost: Cost) -> dict[str, tuple[
                 set(re.findall(rf"\.(sm_\d+a?)f?\.{kind}$", listing, re.M))
                 for kind in ("cubin", "ptx")
             )
+        cost.run("find", folder, "-mindepth", "1", "-delete")  # Audit's time includes this too.
     return targets
 
 

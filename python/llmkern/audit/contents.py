@@ -3,6 +3,7 @@
 import errno
 import importlib.util
 import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from email.message import Message
 from email.parser import BytesHeaderParser
 from importlib import metadata
 from pathlib import Path, PurePosixPath
@@ -26,6 +28,7 @@ from llmkern.runtime.installed import distribution_of
 MAX_MEMBERS = 200_000
 MAX_UNPACKED_BYTES = 16 << 30
 MAX_DEPTH = 100
+_MAX_HEADER_BYTES = 1 << 20
 _THREADS = 4
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _UNZIP_ERRORS = (
@@ -39,6 +42,8 @@ class Contents:
     root: Path
     files: list[Path]
     tags: frozenset[Tag] = frozenset()  # Its wheel's.
+    version: str = ""
+    requirements: tuple[str, ...] = ()  # The names of the distributions that it always installs.
 
     @property
     def platforms(self) -> list[str]:
@@ -84,7 +89,8 @@ def unpacked(wheel: Path) -> Iterator[Contents]:
         contents = _folder(root)
         # Installers go by the file's name, and some projects rename a wheel after building it.
         with suppress(InvalidWheelFilename):
-            contents = replace(contents, tags=parse_wheel_filename(wheel.name)[3])
+            _, version, _, tags = parse_wheel_filename(wheel.name)
+            contents = replace(contents, tags=tags, version=str(version))
         yield contents
 
 
@@ -126,8 +132,7 @@ def _folder(folder: Path) -> Contents:
     while (root / "__init__.py").is_file() and root != root.parent:
         top, root = root, root.parent
     infos = [distribution_of(top)] if root != folder else list(folder.glob("*.dist-info"))
-    info = infos[0] if len(infos) == 1 else None
-    return Contents(root, files, _tags(info) if info else frozenset())
+    return _described(root, files, infos[0] if len(infos) == 1 else None)
 
 
 def _installed(name: str) -> Contents:
@@ -138,7 +143,7 @@ def _installed(name: str) -> Contents:
         # An editable install lists none of its code.
         if any(file.name == "__init__.py" for file in listed) or not name.isidentifier():
             info = next((file.parent for file in listed if file.name == "WHEEL"), root)
-            return Contents(root, sorted(filter(Path.is_file, listed)), _tags(info))
+            return _described(root, sorted(filter(Path.is_file, listed)), info)
     # Looking for a top-level package imports nothing.
     spec = importlib.util.find_spec(name) if name.isidentifier() else None
     if spec and spec.origin and spec.submodule_search_locations:
@@ -149,8 +154,21 @@ def _installed(name: str) -> Contents:
     )
 
 
-def _tags(dist_info: Path) -> frozenset[Tag]:
-    with suppress(OSError, ValueError), (dist_info / "WHEEL").open("rb") as description:
-        stated = BytesHeaderParser().parsebytes(description.read(1 << 16)).get_all("Tag", [])
-        return frozenset(tag for tags in stated for tag in parse_tag(str(tags).strip()))
-    return frozenset()
+def _described(root: Path, files: list[Path], dist_info: Path | None) -> Contents:
+    if dist_info is None:
+        return Contents(root, files)
+    about = _headers(dist_info / "METADATA")
+    required = (str(line) for line in about.get_all("Requires-Dist", []))
+    names = (re.match(r"[\w.-]+", line) for line in required if "extra" not in line)
+    tags: frozenset[Tag] = frozenset()
+    for line in _headers(dist_info / "WHEEL").get_all("Tag", []):
+        with suppress(ValueError):
+            tags |= parse_tag(str(line).strip())
+    version = str(about.get("Version", ""))
+    return Contents(root, files, tags, version, tuple(name[0].lower() for name in names if name))
+
+
+def _headers(file: Path) -> Message:
+    with suppress(OSError), file.open("rb") as stream:
+        return BytesHeaderParser().parsebytes(stream.read(_MAX_HEADER_BYTES))
+    return Message()

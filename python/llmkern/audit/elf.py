@@ -38,9 +38,8 @@ class Span:
 
 class Symbol(NamedTuple):
     name: str
-    section: int  # 0 if the file does not define it.
+    defined: bool
     weak: bool
-    other: int  # The byte in which a cubin marks its kernels.
 
 
 def is_elf(path: Path) -> bool:
@@ -103,8 +102,11 @@ class Elf:
     def symbols(self, table: Any) -> Iterator[Symbol]:
         # pyelftools takes seconds over the 100,000 symbols of a large library.
         order = "<" if self._file.little_endian else ">"
-        layout = order + ("IBBH16x" if self._file.elfclass == 64 else "I8xBBH")
+        layout = order + ("IBxH16x" if self._file.elfclass == 64 else "I8xBxH")
         names = self.content(table.stringtable)[:]
-        for start, info, other, section in struct.iter_unpack(layout, self.content(table)[:]):
-            name = names[start : names.index(0, start)].decode(errors="replace")
-            yield Symbol(name, section, info >> 4 == _WEAK_BINDING, other)
+        for start, info, section in struct.iter_unpack(layout, self.content(table)[:]):
+            yield Symbol(name_at(names, start), section != 0, info >> 4 == _WEAK_BINDING)
+
+
+def name_at(strings: bytes, start: int) -> str:
+    return strings[start : strings.index(0, start)].decode(errors="replace")

@@ -19,8 +19,8 @@ MAX_PAYLOAD_BYTES = 1 << 30
 _MAGIC = 0xBA55ED50
 # Magic, version, header size, size of the entries.
 _CONTAINER = struct.Struct("<IHHQ")
-# Kind, header size, padded size, compressed size, SM, flags, uncompressed size.
-_ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
+# Kind, header size, padded size, compressed size, minor and major version, SM, flags, full size.
+_ENTRY = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
 _KINDS: dict[int, Literal["ptx", "sass"]] = {1: "ptx", 2: "sass"}
 _LZ4, _ZSTD, _ONE_CHIP, _ONE_FAMILY = 0x2000, 0x8000, 0x100000, 0x200000
 _PADDING_STEP = 4096
@@ -33,12 +33,13 @@ class Data(Protocol):
     def __getitem__(self, span: slice, /) -> bytes | memoryview: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     """One source file's machine code or PTX for one target."""
 
     kind: Literal["ptx", "sass"]
     target: Target
+    version: tuple[int, int]  # Of PTX, such as (8, 7).
     size: int  # As stored, which may be compressed.
     _data: Data = field(repr=False)
     _start: int
@@ -92,14 +93,14 @@ def containers(data: Data) -> Iterator[tuple[Entry, ...]]:
 def _entries(data: Data, start: int, end: int) -> Iterator[Entry]:
     while start < end:
         fields = _header(_ENTRY, data, start, end)
-        kind, header_size, padded_size, compressed_size, sm, flags, unpacked_size = fields
+        kind, header_size, padded_size, compressed_size, minor, major, sm, flags, unpacked = fields
         payload = start + header_size
         if header_size < _ENTRY.size or not compressed_size <= padded_size <= end - payload:
             raise MalformedError(f"the fatbin entry at byte {start} has impossible sizes")
         if kind in _KINDS:  # The other kinds, such as LTO's IR, are input for a linker.
             target = Target(sm, "a" if flags & _ONE_CHIP else "f" if flags & _ONE_FAMILY else "")
             size = compressed_size or padded_size
-            yield Entry(_KINDS[kind], target, size, data, payload, flags, unpacked_size)
+            yield Entry(_KINDS[kind], target, (major, minor), size, data, payload, flags, unpacked)
         start = payload + padded_size
 
 

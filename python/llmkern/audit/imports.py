@@ -1,183 +1,140 @@
-"""Imports of a package's own modules that it does not contain, found by parsing alone."""
+"""Which of its own modules a package loads, and which it imports without containing them."""
 
-import ast
 import re
-import warnings
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
 from pathlib import Path
 
+from llmkern.audit import statements
 from llmkern.audit.contents import Contents
 from llmkern.audit.findings import Finding
+from llmkern.audit.module_tree import ModuleTree
+from llmkern.audit.statements import Guard, Import
+from llmkern.runtime.manifest import BUILDABLE_FILE
 
-MAX_MODULE_BYTES = 2 << 20  # A syntax tree takes over a hundred times its source's memory.
-
-_CATCH_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
-_MODULE_FILE = re.compile(r"([^.]+)(?:\.pyc?|(?:\.[\w-]+)?\.(?:so|pyd))")
-# What a package's __init__ does to supply modules, or names, that no file shows.
-_SUPPLIES_MODULES = re.compile(
-    rb"__path__\s*(?:\+?=[^=]|\.(?:append|extend|insert))|sys\.meta_path"
-    rb"|sys\.modules(?:\[.*\]\s*=[^=]|\.(?:setdefault|update))"
-)
-_SUPPLIES_NAMES = re.compile(rb"import\s+\*|__getattr__|\b(?:globals|locals|vars|setattr|exec)\(")
-
-_Import = ast.Import | ast.ImportFrom
+# Registries and lazy loaders name their modules and libraries in strings like these.
+_NAME_IN_STRING = re.compile(rb"""["']([\w./:*-]{1,200})["']""")
+_ENTRY_POINT = re.compile(r"=\s*([\w.]+)")
 
 
-def dangling_imports(contents: Contents) -> Iterator[Finding]:
-    tree = _Tree(contents.root)
-    for file in contents.files:
-        if file.suffix != ".py":
-            continue
-        if (module := _parse(file)) is None:
-            message = "is too large or not valid for this Python, so its imports were not checked"
-            yield Finding("unread-module", "note", message, path=contents.name(file))
-            continue
-        folder = file.parent
-        for node in _unguarded_imports(module.body):
-            for name in tree.missing(folder, node):
-                yield Finding(
-                    "dangling-import",
-                    "error",
-                    f"imports {name} on line {node.lineno}, which the package does not contain",
-                    "Ship that module, or guard the import with `try`.",
-                    contents.name(file),
+class Imports:
+    """A module is known by its path without any suffix, and a package by its `__init__`."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._tree = ModuleTree(contents.root)
+        self._sources = {_module(file): file for file in contents.files if file.suffix == ".py"}
+        self._skimmed = cache(lambda file: statements.skim(statements.read(file) or b""))
+        self._parsed = cache(_parsed)
+        self._strings = cache(_strings)
+
+    def dangling(self) -> Iterator[Finding]:
+        # A project that builds with llmkern can mend each one, so there they all count.
+        every_module = any(file.name == BUILDABLE_FILE for file in self._contents.files)
+        for file in self._sources.values():
+            is_small = file.stat().st_size <= statements.MAX_MODULE_BYTES
+            if is_small and not any(self._missing(file, node) for node in self._skimmed(file)):
+                continue
+            if (imports := self._parsed(file)) is None:
+                message = (
+                    "is too large or not valid for this Python, so its imports were not checked"
                 )
+                yield Finding("unread-module", "note", message, path=self._contents.name(file))
+            for node, guard in imports or ():
+                if guard != Guard.EXPECTED:
+                    for name in self._missing(file, node):
+                        yield self._finding(file, name, node.lineno, guard, every_module)
+
+    def loads(self, file: Path) -> bool:
+        """Whether importing the package, or calling its functions, is seen to lead to `file`."""
+        module = _module(file)
+        if file.suffix == ".py":
+            return module in self._perhaps_loaded and module in self._loaded
+        is_public = file.parent == self._contents.root and not file.name.startswith(("_", "lib"))
+        return (
+            is_public
+            or module in self._loaded
+            or not self._words.isdisjoint([module.name, module.name.removeprefix("lib")])
+        )
+
+    def is_imported(self, file: Path) -> bool:
+        """Whether any module at all imports `file`, and would fail without it."""
+        return any(
+            _module(file).name.encode() in (statements.read(source) or b"")
+            and _module(file) in self._targets(source, self._unguarded(source))
+            for source in self._sources.values()
+        )
+
+    def _missing(self, file: Path, node: Import) -> tuple[str, ...]:
+        return self._tree.missing(file.parent, node)
+
+    def _finding(self, file: Path, name: str, line: int, guard: Guard, every: bool) -> Finding:
+        message = f"imports {name} on line {line}, which the package does not contain"
+        fix, path = "Ship that module, or guard the import with `try`.", self._contents.name(file)
+        if guard == Guard.PLATFORM:
+            message += ". It does so only after a test of the platform or of a version"
+            return Finding("dangling-import", "note", message, path=path)
+        if every or (guard == Guard.NONE and self.loads(file)):
+            return Finding("dangling-import", "error", message, fix, path)
+        message += ". Nothing else in the package leads to that line"
+        return Finding("dangling-import", "warning", message, fix, path)
+
+    @cached_property
+    def _perhaps_loaded(self) -> set[Path]:
+        """More than `_loaded`, and much quicker to find."""
+        return self._reached(self._skimmed)
+
+    @cached_property
+    def _loaded(self) -> set[Path]:
+        return self._reached(self._unguarded)
+
+    @cached_property
+    def _words(self) -> set[str]:
+        files = (file for module, file in self._sources.items() if module in self._loaded)
+        return {
+            w for file in files for text in self._strings(file) for w in re.split("[./*]", text)
+        }
+
+    def _reached(self, imports_of: Callable[[Path], Iterable[Import]]) -> set[Path]:
+        root = self._contents.root
+        reached = {module for module in self._sources if self._tree.is_outermost(module)}
+        for listing in (file for file in self._contents.files if file.name == "entry_points.txt"):
+            for name in _ENTRY_POINT.findall(listing.read_text(errors="replace")):
+                reached.update(self._tree.on_the_way(root, name))
+        pending = list(reached)
+        while pending:
+            if file := self._sources.get(pending.pop()):
+                found = self._targets(file, imports_of(file))
+                for text in self._strings(file) if _imports_by_name(file) else self._dotted(file):
+                    found.update(self._tree.named(file.parent, text))
+                pending += found - reached
+                reached |= found
+        return reached
+
+    def _dotted(self, file: Path) -> list[str]:
+        return [text for text in self._strings(file) if "." in text]
+
+    def _unguarded(self, file: Path) -> list[Import]:
+        return [node for node, guard in self._parsed(file) or () if guard == Guard.NONE]
+
+    def _targets(self, file: Path, nodes: Iterable[Import]) -> set[Path]:
+        return {module for node in nodes for module in self._tree.imported(file.parent, node)}
 
 
-def _parse(file: Path) -> ast.Module | None:
-    if file.stat().st_size > MAX_MODULE_BYTES:
-        return None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Such as a bad escape in someone's string.
-            return ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+def _module(file: Path) -> Path:
+    return file.parent / file.name.partition(".")[0]
 
 
-def _unguarded_imports(body: Sequence[ast.AST]) -> Iterator[_Import]:
-    pending = [(node, False) for node in reversed(body)]
-    while pending:
-        node, guarded = pending.pop()
-        if isinstance(node, _Import):
-            if not guarded:
-                yield node
-        elif not _is_for_type_checkers(node):
-            # A function's body runs when it is called, outside the `try` that defined it.
-            guarded &= not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-            for part in ("finalbody", "orelse", "handlers", "cases", "body"):
-                if children := getattr(node, part, None):
-                    inside = guarded or (part == "body" and _expects_absence(node))
-                    pending += ((child, inside) for child in reversed(children))
-        elif isinstance(node, ast.If):
-            pending += ((child, guarded) for child in reversed(node.orelse))
+def _parsed(file: Path) -> list[tuple[Import, Guard]] | None:
+    if module := statements.parse(file):
+        return sorted(statements.guarded_imports(module), key=lambda found: found[0].lineno)
+    return None
 
 
-def _is_for_type_checkers(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and _last_name(node.test) == "TYPE_CHECKING"
+def _imports_by_name(file: Path) -> bool:
+    source = statements.read(file) or b""
+    return any(word in source for word in (b"import_module", b"__import__", b"Lazy"))
 
 
-def _expects_absence(node: ast.AST) -> bool:
-    if isinstance(node, ast.If):
-        return any(_last_name(part) == "find_spec" for part in ast.walk(node.test))
-    caught = [
-        handler.type or ast.Name("BaseException") for handler in getattr(node, "handlers", ())
-    ]
-    for item in getattr(node, "items", ()):
-        if isinstance(call := item.context_expr, ast.Call) and _last_name(call.func) == "suppress":
-            caught += call.args
-    return any(_last_name(part) in _CATCH_IMPORT_ERRORS for c in caught for part in ast.walk(c))
-
-
-def _last_name(node: ast.AST) -> str | None:
-    return getattr(node, "id", None) or getattr(node, "attr", None)
-
-
-class _Tree:
-    """The packages under a folder, as Python's import system would see them."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        # A package makes the same few imports thousands of times.
-        self._modules = cache(_modules_in)
-        self._names = cache(_names_in)
-        self._place = cache(self._find_place)
-        self._lookup = cache(self._look_up)
-
-    def missing(self, folder: Path, node: _Import) -> Iterator[str]:
-        """What `node`, in a module of `folder`, imports in vain."""
-        base, package = self._place(folder)
-        if isinstance(node, ast.Import):
-            yield from filter(None, (self._lookup(base, alias.name)[0] for alias in node.names))
-            return
-        if node.level > len(package):
-            return
-        start = package[: len(package) - node.level + 1] if node.level else ()
-        module = ".".join(filter(None, [*start, node.module]))
-        absent, reached = self._lookup(base, module)
-        if absent:
-            yield absent
-        elif reached and (names := self._names(reached, module)) is not None:
-            yield from (f"{module}.{a.name}" for a in node.names if a.name not in names)
-
-    def _find_place(self, folder: Path) -> tuple[Path, tuple[str, ...]]:
-        """The folder that holds the outermost package around `folder`, and the way from there."""
-        base = self._root
-        for part in folder.relative_to(self._root).parts:
-            if "__init__" in self._modules(base / part):
-                return base, folder.relative_to(base).parts
-            base /= part
-        return self._root, ()
-
-    def _look_up(self, base: Path, module: str) -> tuple[str | None, Path | None]:
-        """The first part of `module` that is absent, or else its folder if it is our package."""
-        parts = module.split(".")
-        folder = base if (base / parts[0]).is_dir() else self._root
-        owned = False  # Other distributions can add to a namespace, but not to a package.
-        for depth, part in enumerate(parts, start=1):
-            is_package = "__init__" in self._modules(folder / part)
-            if part in self._modules(folder) and not is_package:
-                return None, None
-            folder /= part
-            if not folder.is_dir():
-                return ".".join(parts[:depth]) if owned else None, None
-            if (init := _init_source(folder)) is None or _SUPPLIES_MODULES.search(init):
-                return None, None
-            owned |= is_package
-        return None, folder if owned else None
-
-
-def _modules_in(folder: Path) -> set[str]:
-    names = (child.name for child in folder.iterdir()) if folder.is_dir() else ()
-    return {match[1] for match in map(_MODULE_FILE.fullmatch, names) if match}
-
-
-def _init_source(folder: Path) -> bytes | None:
-    """Empty for a namespace; None if there is an `__init__` that cannot be read."""
-    init = folder / "__init__.py"
-    if init.is_file():
-        return init.read_bytes() if init.stat().st_size <= MAX_MODULE_BYTES else None
-    return None if "__init__" in _modules_in(folder) else b""
-
-
-def _names_in(folder: Path, package: str) -> set[str] | None:
-    """The names that may be imported from a package, or None if there is no telling."""
-    names = {"*", "__doc__", "__file__", "__name__", "__package__", "__path__", "__spec__"}
-    names |= _modules_in(folder) | {child.name for child in folder.iterdir() if child.is_dir()}
-    if not (init := folder / "__init__.py").is_file():
-        return names
-    if _SUPPLIES_NAMES.search(init.read_bytes()) or (module := _parse(init)) is None:
-        return None
-    for node in ast.walk(module):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            names.add(node.id)
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            names.add(node.name)
-        elif isinstance(node, _Import):
-            # `from . import x` needs x, and so cannot be what supplies it.
-            source = (node.level, node.module) if isinstance(node, ast.ImportFrom) else None
-            from_itself = source in ((1, None), (0, package))
-            bound = (a.asname or ("" if from_itself else a.name.split(".")[0]) for a in node.names)
-            names.update(bound)
-    return names
+def _strings(file: Path) -> set[str]:
+    return {text.decode() for text in _NAME_IN_STRING.findall(statements.read(file) or b"")}

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from llmkern.audit import elf
 
+FATBIN_SECTION = ".nv_fatbin"
 # A mangled name that mentions the namespace c10, at or torch. The stable ABI's names are C.
 TORCH_CXX_SYMBOL = re.compile(r"_Z\w*?N[KR]?(?:3c10|2at|5torch)\d")
 TORCH_SYMBOL = re.compile(rf"{TORCH_CXX_SYMBOL.pattern}|_Z\w*?THP|THP|(?:aoti_)?torch_")
-TORCH_LIBRARY = re.compile(r"lib(?:torch(?:_cpu|_cuda|_hip|_python)?|c10(?:_cuda|_hip)?)\.so$")
+TORCH_LIBRARY = re.compile(r"lib(?:torch|c10)(?:_cpu|_cuda(?:_cu|_cpp)?|_hip|_python)?\.so$")
 DRIVER_SYMBOL = re.compile(r"cu(?!File)[A-Z]|nvml[A-Z]")
 DRIVER_LIBRARY = re.compile(r"lib(?:cuda|nvcuvid|nvidia-[\w-]+)\.so")
 # The groups are the library's name and the number in its soname. auditwheel adds a hash between.
@@ -31,6 +32,7 @@ class Linkage:
     path: Path
     processor: str  # As wheel tags spell it, such as x86_64.
     is_program: bool
+    has_gpu_code: bool
     wants_executable_stack: bool
     soname: str
     needed: tuple[str, ...]  # The libraries that it links.
@@ -45,7 +47,8 @@ class Linkage:
         needed_versions = {}
         versions: set[str] = set()
         with elf.opened(path) as file:
-            for section in file.sections():
+            sections = list(file.sections())
+            for section in sections:
                 if section["sh_type"] == "SHT_DYNAMIC":
                     for tag in section.iter_tags():
                         for name in tags.keys() & vars(tag):
@@ -69,6 +72,7 @@ class Linkage:
             path=path,
             processor=processor,
             is_program="PT_INTERP" in flags or "PT_DYNAMIC" not in flags,
+            has_gpu_code=any(section.name == FATBIN_SECTION for section in sections),
             wants_executable_stack=bool(stack & _EXECUTE),
             soname="".join(tags["soname"][:1]),
             needed=tuple(tags["needed"]),
@@ -93,6 +97,10 @@ class Linkage:
         return next((int(match[2]) for match in found if match and match[1] == "cudart"), None)
 
     @property
+    def needs_torch(self) -> bool:
+        return any(map(TORCH_LIBRARY.match, self.needed))
+
+    @property
     def imports(self) -> frozenset[str]:
         """The symbols that it cannot load without."""
         return self._symbols[0]
@@ -111,8 +119,8 @@ class Linkage:
         with elf.opened(self.path) as file:
             symbols = [s for table in file.sections("SHT_DYNSYM") for s in file.symbols(table)]
         return (
-            frozenset(s.name for s in symbols if s.name and not (s.section or s.weak)),
-            frozenset(s.name for s in symbols if s.section),
+            frozenset(s.name for s in symbols if s.name and not (s.defined or s.weak)),
+            frozenset(s.name for s in symbols if s.defined),
         )
 
 

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from llmkern.audit import elf
-from llmkern.audit.checks import gpu_findings, link_findings
+from llmkern.audit import elf, wheel_checks
 from llmkern.audit.contents import Contents, opened
 from llmkern.audit.coverage import Coverage
 from llmkern.audit.findings import Finding, are_fine, gravest_first, printable
-from llmkern.audit.imports import dangling_imports
+from llmkern.audit.gpu_checks import gpu_findings
+from llmkern.audit.imports import Imports
 from llmkern.audit.library import LibraryReport, inspect_library
-from llmkern.audit.manylinux import Promise
-from llmkern.audit.variants import is_variant, variant_findings
+from llmkern.audit.link_checks import LinkChecks
+from llmkern.audit.necessity import Necessity
+from llmkern.audit.variants import is_variant, manifest_findings, variant_findings
 from llmkern.runtime.errors import MalformedError, RequestError
 from llmkern.runtime.targets import SMS
 
@@ -32,6 +33,8 @@ class AuditedLibrary:
             "path": self.path,
             "sass": [str(target) for target in self.report.sass],
             "ptx": [str(target) for target in self.report.ptx],
+            "ptx_cuda": self.report.ptx_cuda and str(self.report.ptx_cuda),
+            "processor": self.report.linkage.processor,
             "glibc": self.report.glibc or None,
             "size": self.report.size,
             "gpu_code_size": self.report.gpu_code_size,
@@ -66,10 +69,16 @@ def audit(what: str | Path, sms: Sequence[int] = ()) -> Audit:
             f"There is no GPU sm{impossible[0]}.", fix="Write it like sm120 or 12.0."
         )
     with opened(what) as contents:
-        reports, findings = _inspect(contents, alone=contents.files == [Path(what)])
-        findings += _library_findings(contents, reports, sms)
+        reports, findings = _inspect(contents, sms, alone=contents.files == [Path(what)])
+        imports = Imports(contents)
+        findings += wheel_checks.unread_files(contents, reports)
+        findings += manifest_findings(contents, reports)
+        if not findings:
+            findings += _absent_kernels(contents, reports, sms)
+        findings += _library_findings(contents, reports, sms, imports)
         findings += variant_findings(contents, reports, sms)
-        findings += dangling_imports(contents)
+        findings += imports.dangling()
+        findings += wheel_checks.modules_for_one_python(contents, reports, imports)
         libraries = [
             AuditedLibrary(contents.name(file), report, _runs_on(file, report, sms))
             for file, report in reports.items()
@@ -78,12 +87,14 @@ def audit(what: str | Path, sms: Sequence[int] = ()) -> Audit:
     return Audit(libraries, gravest_first(findings), size)
 
 
-def _inspect(contents: Contents, *, alone: bool) -> tuple[dict[Path, LibraryReport], list[Finding]]:
+def _inspect(
+    contents: Contents, sms: Sequence[int], *, alone: bool
+) -> tuple[dict[Path, LibraryReport], list[Finding]]:
     """One damaged library is a finding, unless it is all that there is to audit."""
     reports, findings = {}, []
     for file in filter(elf.is_library, contents.files):
         try:
-            reports[file] = inspect_library(file)
+            reports[file] = inspect_library(file, sms)
         except MalformedError as error:
             problem, fix = f"cannot be read: {error.message}", "Get an intact copy."
             if alone:
@@ -95,13 +106,23 @@ def _inspect(contents: Contents, *, alone: bool) -> tuple[dict[Path, LibraryRepo
 
 
 def _library_findings(
+    contents: Contents, reports: dict[Path, LibraryReport], sms: Sequence[int], imports: Imports
+) -> Iterator[Finding]:
+    necessity = Necessity(contents, reports, imports)
+    for sm in sms:
+        found = {f: list(gpu_findings(r, sm)) for f, r in reports.items() if not is_variant(f)}
+        yield from necessity.weigh(found, on_gpu=True)
+    checks = LinkChecks(contents, [report.linkage for report in reports.values()])
+    found = {file: list(checks.findings(report.linkage)) for file, report in reports.items()}
+    yield from necessity.weigh(found, on_gpu=False)
+
+
+def _absent_kernels(
     contents: Contents, reports: dict[Path, LibraryReport], sms: Sequence[int]
 ) -> Iterator[Finding]:
-    for file, report in reports.items():
-        findings = [] if is_variant(file) else [f for sm in sms for f in gpu_findings(report, sm)]
-        findings += link_findings(report.linkage, Promise.widest(contents.platforms))
-        yield from (replace(finding, path=contents.name(file)) for finding in findings)
-    if sms and not any(unit.kernels for report in reports.values() for unit in report.units):
+    """What can be said only if all of its files are whole, and were read."""
+    yield from wheel_checks.label_findings(contents, reports)
+    if sms and not any(report.kernels for report in reports.values()):
         yield Finding("no-kernels", "note", "There is no CUDA kernel in it, for any GPU.")
 
 

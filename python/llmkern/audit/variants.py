@@ -15,8 +15,8 @@ def is_variant(file: Path) -> bool:
     return file.match(f"{installed.FOLDER}/{installed.LIBRARIES}")
 
 
-def variant_findings(
-    contents: Contents, libraries: Mapping[Path, LibraryReport], sms: Sequence[int]
+def manifest_findings(
+    contents: Contents, libraries: Mapping[Path, LibraryReport]
 ) -> Iterator[Finding]:
     described = {file for file in contents.files if file.match(installed.MANIFESTS)}
     described |= {file.with_suffix(manifest.SUFFIX) for file in libraries if is_variant(file)}
@@ -25,7 +25,11 @@ def variant_findings(
             fix = "Build the wheel again, and change nothing in it afterwards."
             yield Finding("manifest-mismatch", "error", problem, fix, contents.name(path))
 
-    # Each variant is for other GPUs, so one that fits is enough. The loader never uses PTX.
+
+def variant_findings(
+    contents: Contents, libraries: Mapping[Path, LibraryReport], sms: Sequence[int]
+) -> Iterator[Finding]:
+    """Each variant is for other GPUs, so one that fits is enough. The loader never uses PTX."""
     for folder in sorted({file.parent for file in libraries if is_variant(file)}):
         reports = (report for file, report in libraries.items() if file.parent == folder)
         targets = sorted({target for report in reports for target in report.sass})

@@ -15,22 +15,27 @@ def audit(
 ) -> None:
     """Show the GPU code in anyone's package, and its faults.
 
-    Nothing in it is run, and no CUDA toolkit is needed. With --arch, a library that cannot run on
-    that GPU is an error.
+    Nothing in it is run, and no CUDA toolkit is needed. With --arch, it is an error if the package
+    cannot run on that GPU.
 
     \b
     Example:
       llmkern audit vllm --arch sm120
     """
     from llmkern.audit import report
-    from llmkern.cli import reports
-    from llmkern.project.request import Request
 
-    targets = Request.parse(arch=arch or (), any_gpu=True).targets
-    result = report.audit(path, [target.sm for target in targets])
+    result = report.audit(path, _sms(arch) if arch else [])
     if as_json:
         print(json.dumps(result.to_json(), indent=2))
     else:
+        from llmkern.cli import reports
+
         reports.show_audit(result)
     if not result.ok:
         raise Exit(1)
+
+
+def _sms(arch: list[str]) -> list[int]:
+    from llmkern.project.request import Request
+
+    return [target.sm for target in Request.parse(arch=arch, any_gpu=True).targets]

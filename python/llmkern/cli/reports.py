@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.filesize import decimal
 
+from llmkern.audit.drivers import driver_for_ptx
 from llmkern.audit.findings import SEVERITIES, Finding, printable
 from llmkern.runtime.machine import UNKNOWN_CUDA, Machine
 
@@ -100,9 +101,11 @@ def _library_rows(library: AuditedLibrary) -> list[tuple[str, str]]:
     report = library.report
     rows = {
         "size": f"{decimal(report.size)}, of which GPU code {decimal(report.gpu_code_size)}",
+        "processor": report.linkage.processor,
         "needs glibc": report.glibc,
         "machine code": " ".join(map(str, report.sass)),
         "PTX": " ".join(map(str, report.ptx)),
+        "PTX needs": driver_for_ptx(report.ptx_cuda) if report.ptx_cuda else "",
     }
     for verdict, label in _VERDICTS.items():
         rows[label] = " ".join(f"sm{sm}" for sm, v in library.runs_on.items() if v == verdict)
