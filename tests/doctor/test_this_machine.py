@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from llmkern.doctor import environment, machine_file
+from llmkern.doctor import imports, machine_file
+from llmkern.doctor.environment import Environment, Files
 from llmkern.engines.optional_packages import OPTIONAL_PACKAGES
 from llmkern.runtime.machine import Machine, probe_in_child
 from support import copy_sample, run_llmkern
@@ -30,12 +31,16 @@ def without_torch(site):
     write(site, {"sitecustomize.py": "import sys\nsys.modules['torch'] = None"})
 
 
+@pytest.fixture(scope="module")
+def files():
+    return Files()
+
+
 @pytest.fixture
-def neighbour(site):
+def neighbour(site, files):
     def judge(name, timeout=60):
-        known = NEIGHBOURS[name]
-        answers = environment.ask("try_neighbour", known.name, known.module, timeout=timeout)
-        return environment.neighbour_finding(known, answers, Machine(None))
+        environment = Environment(files, Machine(None), imports.Attempt(), timeout)
+        return NEIGHBOURS[name].finding(environment)
 
     return judge
 
@@ -60,7 +65,7 @@ def test_doctor_needs_neither_torch_nor_a_driver(driver, tmp_path):
 def test_torch_is_described_by_importing_it():
     import torch
 
-    found = environment.torch_in(environment.ask("describe_torch", timeout=120))
+    found = imports.ask("describe_torch", timeout=120).torch
     assert (found.version, found.cuda and str(found.cuda)) == (
         torch.__version__,
         torch.version.cuda,
@@ -102,7 +107,7 @@ def test_another_distributions_folder_is_named_with_its_owner(site, neighbour):
     finding = neighbour("flash_attn")
     assert (finding.code, finding.severity) == ("broken-package", "warning")
     assert str(site / "flash_attn") in finding.message
-    assert "other_kernels" in finding.fix
+    assert "pip uninstall other-kernels" in finding.fix
 
 
 def test_a_neighbour_without_its_extension_is_broken(site, neighbour):
@@ -133,9 +138,10 @@ def test_a_neighbour_that_crashes_or_hangs_is_a_finding(site, neighbour, source,
     assert words in neighbour("flashinfer", timeout).message
 
 
-@pytest.mark.parametrize("source", ["print('chatty', end='')", "raise OSError('libcuda.so.1')"])
+@pytest.mark.parametrize("source", ["print('chatty', end='')", "from . import kernels"])
 def test_a_neighbour_that_works_or_only_lacks_the_driver_is_no_finding(site, neighbour, source):
     write(site, {"flashinfer/__init__.py": source})
+    c_library(site / "flashinfer/kernels.so", "void cuAbsent(void); void* p = cuAbsent;")
     assert neighbour("flashinfer") is None
 
 

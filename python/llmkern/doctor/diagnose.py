@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from llmkern.audit.findings import Finding, gravest_first
-from llmkern.doctor import environment, judged, machine_file, self_test
+from llmkern.doctor import imports, judged, machine_file, self_test
 from llmkern.doctor.diagnosis import Diagnosis, judge
-from llmkern.doctor.environment import OptionalPackage
+from llmkern.doctor.environment import Environment, Files
+from llmkern.doctor.optional import OptionalPackage
 from llmkern.project.request import Request
 from llmkern.runtime.errors import RequestError
+from llmkern.runtime.installed import has_variants, hidden_copy, shadowing
 from llmkern.runtime.machine import Machine, probe_in_child
 
 _SELF_TEST_TIMEOUTS = 4  # It imports torch, starts CUDA and loads kernels.
@@ -35,7 +37,7 @@ def diagnose(
         raise RequestError(
             "--wheel contradicts --cuda and --arch.", fix="Give a wheel or a planned build."
         )
-    machine, broken = (machine_file.read(saved), []) if saved else _this_machine(optional, timeout)
+    machine, broken = (machine_file.read(saved), []) if saved else this_machine(optional, timeout)
     if save_to:
         machine_file.save(machine, save_to)
 
@@ -55,24 +57,36 @@ def diagnose(
     return try_install(diagnosis, timeout, run_kernels=run_kernels)
 
 
-def _this_machine(
+def this_machine(
     optional: Iterable[OptionalPackage], timeout: float
 ) -> tuple[Machine, list[Finding]]:
-    ask = partial(environment.ask, timeout=timeout)
+    """The machine, and the findings about its Python environment."""
     with ThreadPoolExecutor() as pool:
         hardware = pool.submit(probe_in_child, timeout)
-        torch = pool.submit(ask, "describe_torch")
-        tried = {p: pool.submit(ask, "try_neighbour", p.name, p.module) for p in optional}
-    machine = replace(hardware.result(), torch=environment.torch_in(torch.result()))
-    findings = [environment.import_finding("torch", torch.result(), "error")]
-    findings += (environment.neighbour_finding(p, a.result(), machine) for p, a in tried.items())
-    return machine, list(filter(None, findings))
+        torch = pool.submit(imports.ask, "describe_torch", timeout=timeout)
+        files = Files()
+        machine = replace(hardware.result(), torch=torch.result().torch)
+        environment = Environment(files, machine, torch.result(), timeout)
+        false = {package.name: pool.submit(package.finding, environment) for package in optional}
+        broken = environment.findings()
+    named = {name for package in broken if broken[package] for name in package.packages}
+    findings = [*environment.about_torch(), *chain(*broken.values())]
+    findings += filter(None, (false[name].result() for name in false if name not in named))
+    return machine, findings
+
+
+def _shadowing(package: str, timeout: float) -> Finding | None:
+    for found in map(Path, imports.ask("locate", package, timeout=timeout).places):
+        if hidden := hidden_copy(found):
+            loses_kernels = has_variants(hidden) and not has_variants(found)
+            return Finding.of(shadowing(found, hidden), "error" if loses_kernels else "warning")
+    return None
 
 
 def try_install(diagnosis: Diagnosis, timeout: float, *, run_kernels: bool) -> Diagnosis:
     """See that Python finds the install that was judged and, if nothing forbids it, run it."""
     package = diagnosis.judged.package.name
-    if shadow := environment.shadow_finding(environment.ask("locate", package, timeout=timeout)):
+    if shadow := _shadowing(package, timeout):
         others = [finding for finding in diagnosis.findings if finding.code != shadow.code]
         return replace(diagnosis, findings=gravest_first([shadow, *others]))
     if not (run_kernels and diagnosis.torch_works):

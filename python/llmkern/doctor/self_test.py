@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmkern.audit.findings import Finding
-from llmkern.doctor.environment import WORKER
+from llmkern.doctor.imports import WORKER
 from llmkern.runtime import child
 
 

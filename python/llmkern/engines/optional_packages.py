@@ -1,6 +1,6 @@
 """Packages that engines use if they find them, so that a broken one stops an engine."""
 
-from llmkern.doctor.environment import OptionalPackage
+from llmkern.doctor.optional import OptionalPackage
 
 OPTIONAL_PACKAGES = (
     OptionalPackage("flash_attn", "flash_attn.flash_attn_interface"),
