@@ -12,7 +12,14 @@ def doctor(
         Path | None, Option(metavar="FILE", help="Write the machine to a file, for --machine.")
     ] = None,
     machine: Annotated[
-        Path | None, Option(metavar="FILE", help="Judge a saved machine instead of this one.")
+        Path | None,
+        Option(metavar="FILE", help="Judge a saved machine, or a pasted collect_env report."),
+    ] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="CAPABILITY", help="For a GPU that the report leaves open.")
+    ] = None,
+    driver: Annotated[
+        str | None, Option(metavar="VERSION", help="For a driver that the report leaves open.")
     ] = None,
     wheel: Annotated[
         Path | None, Option(metavar="FILE", help="Judge against a wheel instead of the install.")
@@ -31,7 +38,8 @@ def doctor(
 ) -> None:
     """Say which kernels run on this machine, and why the others do not.
 
-    Judges the installed package of the project in this folder, or else llmkern. With --cuda or
+    Judges the installed package of the project in this folder, or else llmkern, and names
+    any other package that does not fit this torch, driver or GPU. With --cuda or
     --arch, judges the build that they describe, without building it.
 
     \b
@@ -39,14 +47,17 @@ def doctor(
       llmkern doctor
       llmkern doctor --save gpu-box.json
       llmkern doctor --machine gpu-box.json --cuda 12.9
+      llmkern doctor --machine bug-report.md
     """
     from llmkern.cli import reports
+    from llmkern.doctor.collect_env import Answers
     from llmkern.doctor.diagnose import diagnose
     from llmkern.engines.optional_packages import OPTIONAL_PACKAGES
     from llmkern.project.request import Request
 
     diagnosis = diagnose(
         saved=machine,
+        answers=Answers(gpu, driver) if gpu or driver else None,
         wheel=wheel,
         request=Request.parse(cuda or (), arch or ()) if cuda or arch else None,
         package=package,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from llmkern.audit.findings import Finding, gravest_first
 from llmkern.doctor import imports, judged, machine_file, self_test
+from llmkern.doctor.collect_env import Answers
 from llmkern.doctor.diagnosis import Diagnosis, judge
 from llmkern.doctor.environment import Environment, Files
 from llmkern.doctor.optional import OptionalPackage
@@ -24,6 +25,7 @@ _SELF_TESTS_AT_ONCE = 4
 def diagnose(
     *,
     saved: Path | None = None,
+    answers: Answers | None = None,
     wheel: Path | None = None,
     request: Request | None = None,
     package: str | None = None,
@@ -37,7 +39,12 @@ def diagnose(
         raise RequestError(
             "--wheel contradicts --cuda and --arch.", fix="Give a wheel or a planned build."
         )
-    machine, broken = (machine_file.read(saved), []) if saved else this_machine(optional, timeout)
+    if saved:
+        machine, broken = machine_file.load(saved, answers or Answers())
+    elif answers:
+        raise RequestError("--gpu and --driver complete a report.", fix="Give it with --machine.")
+    else:
+        machine, broken = this_machine(optional, timeout)
     if save_to:
         machine_file.save(machine, save_to)
 

@@ -81,7 +81,7 @@ class Diagnosis:
 def judge(machine: Machine, judged: JudgedPackage, known: Sequence[Finding] = ()) -> Diagnosis:
     """What `machine` would get of `judged`. It needs no GPU, and starts no process.
 
-    `known` is what was found in its Python environment, where only a broken torch is an error.
+    `known` is what was found in its Python environment, where only what stops torch is an error.
     """
     package = judged.package
     obstacles = list(_obstacles(machine, judged))

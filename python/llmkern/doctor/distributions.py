@@ -26,7 +26,7 @@ _PACKAGE = re.compile(r"^(\w+)/__init__\.py,", re.MULTILINE)
 
 @dataclass(frozen=True, eq=False)
 class Distribution:
-    name: str  # Canonical, such as flash-attn.
+    name: str  # Canonical, such as nvidia-nccl-cu12.
     version: str
     packages: tuple[str, ...]  # What Python imports of it.
     libraries: Mapping[Path, int | None]  # With the size that each had when it was installed.

@@ -8,7 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from llmkern.audit.findings import printable
+from llmkern.audit.findings import Finding, printable
+from llmkern.doctor import collect_env
+from llmkern.doctor.collect_env import Answers
+from llmkern.doctor.report_findings import report_findings
 from llmkern.runtime.errors import MalformedError, RequestError
 from llmkern.runtime.machine import UNKNOWN_CUDA, Driver, Gpu, Machine, Torch
 from llmkern.runtime.manifest import MAX_JSON_BYTES
@@ -63,12 +66,37 @@ def save(machine: Machine, path: Path) -> None:
         raise RequestError(f"Cannot write {path}: {error.strerror}.") from error
 
 
+def load(path: Path, answers: Answers) -> tuple[Machine, list[Finding]]:
+    """The machine in a machine file or in a pasted report, and what else a report shows."""
+    content = _content(path)
+    text = content.decode(json.detect_encoding(content), "replace")
+    if collect_env.is_in(text):
+        report = collect_env.read(text, answers)
+        return report.machine, list(report_findings(report))
+    if answers != Answers():
+        raise RequestError(
+            f"--gpu and --driver complete a collect_env report, and {path} holds none.",
+            fix="Leave them out. A machine file can be edited.",
+        )
+    return _from_json(path, content), []
+
+
 def read(path: Path) -> Machine:
+    return load(path, Answers())[0]
+
+
+def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_JSON_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > MAX_JSON_BYTES:
+        raise MalformedError(printable(f"{path} is over the limit of 1 MiB."))
+    return content
+
+
+def _from_json(path: Path, content: bytes) -> Machine:
     try:
         return _MachineFields.model_validate(_parse(content)).machine()
     except ValidationError as error:
@@ -77,13 +105,14 @@ def read(path: Path) -> Machine:
         problem = f"{place}: {first['msg'].removeprefix('Value error, ')}"
     except (ValueError, RecursionError) as error:
         problem = str(error)
-    message = f"{path} is not a valid machine file ({problem.rstrip('.')})."
-    raise MalformedError(f"{printable(message)} `llmkern doctor --save FILE` writes one.")
+    message = f"{path} is not a valid machine file ({problem.rstrip('.')}), and holds no report."
+    raise MalformedError(
+        f"{printable(message)} `llmkern doctor --save FILE` writes the one, "
+        "and `python -m torch.utils.collect_env` prints the other."
+    )
 
 
 def _parse(content: bytes) -> dict[str, Any]:
-    if len(content) > MAX_JSON_BYTES:
-        raise ValueError("it is over the limit of 1 MiB")
     # Numbers stay text, so that an unquoted glibc 2.30 is not 2.3.
     fields = json.loads(content, parse_float=str, object_pairs_hook=_table)
     if isinstance(fields, dict):

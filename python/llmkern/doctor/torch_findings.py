@@ -6,9 +6,9 @@ from contextlib import suppress
 from llmkern.audit.coverage import Coverage, Unit
 from llmkern.audit.findings import Finding
 from llmkern.runtime.errors import RequestError, TorchError
-from llmkern.runtime.machine import Machine, Torch
+from llmkern.runtime.machine import Gpu, Machine, Torch
 from llmkern.runtime.selection import driver_for, driver_update
-from llmkern.runtime.targets import OLDEST_SM, Target
+from llmkern.runtime.targets import OLDEST_SM, SMS, Target
 from llmkern.runtime.torch_builds import install_advice, require
 
 
@@ -44,6 +44,19 @@ def torch_findings(package: str, machine: Machine) -> Iterator[Finding]:
                 f"It was built for {', '.join(torch.archs)}.",
                 advice,
             )
+        elif not torch.archs and (reason := _evident_lack(torch, gpu)):
+            message = f"torch {torch.version} has no code for {gpu.name} (sm{gpu.sm}): {reason}."
+            yield Finding("torch-lacks-gpu", "error", message, advice)
+
+
+def _evident_lack(torch: Torch, gpu: Gpu) -> str | None:
+    """For a torch whose targets are unknown, as in a pasted report."""
+    generation = SMS.get(gpu.sm if gpu.is_jetson else gpu.sm // 10 * 10)
+    if torch.cuda and generation and torch.cuda < generation.first_cuda:
+        return f"it was built with CUDA {torch.cuda}, and that GPU takes {generation.first_cuda}"
+    if gpu.is_jetson and "+cu12" in torch.version:
+        return "that build is for Arm servers"
+    return None
 
 
 def _gpu_code(torch: Torch) -> Unit:
