@@ -25,6 +25,7 @@ def test_a_rehearsal_runs_every_shape_and_says_that_it_measured_nothing(tmp_path
     assert not report["measured"]
     assert NOTICE in report["notice"]
     assert NOTICE in plot.read_text()
+    assert json.loads(bench("--json", "--load", saved).stdout) == report
     assert [group["name"] for group in report["groups"]] == [group.name for group in GROUPS]
     for group in report["groups"]:
         assert group["target"] > 0
@@ -63,6 +64,8 @@ def test_families_and_groups_narrow_the_run(names, expected):
         (["--plot", "plot.bmp"], "End the name in .png"),
         (["--save", "."], "is not a regular file"),
         (["--rehearse", "fast"], "fast"),
+        (["--load", __file__], "is not JSON"),
+        (["--load", REPOSITORY / "tests/doctor/machines/a100.json"], "holds no benchmark"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_runs(arguments, message):

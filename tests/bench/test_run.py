@@ -3,7 +3,7 @@
 from llmkern.bench import groups, plan
 from llmkern.bench.case import Contender
 from llmkern.bench.run import Run
-from llmkern.bench.worker import Patience
+from llmkern.bench.worker import Timeouts
 from support import contenders
 from support.contenders import Doubling
 
@@ -13,7 +13,7 @@ GOOD = Contender("good", contenders.double)
 def carry_out(*cases, budget=300, **options):
     group = groups.Group("doubling", ("double",), lambda random: list(cases), speedup=1)
     with Run(plan.Plan({group: list(cases)}, (), 0, "cpu", True), budget, **options) as run:
-        list(run.visits())
+        list(run.tasks())
     return [run.results.outcomes[case] for case in cases]
 
 
@@ -26,7 +26,7 @@ def test_a_crash_a_hang_and_a_late_fault_each_cost_only_their_own_figure():
         Contender("absent", contenders.double, module="no_such_peer"),
         Contender("last", contenders.double),
     )
-    (outcomes,) = carry_out(Doubling(field), patience=Patience(ours=0.2))
+    (outcomes,) = carry_out(Doubling(field), timeouts=Timeouts(ours=0.2))
     assert {name: (outcome.status, outcome.detail) for name, outcome in outcomes.items()} == {
         "good": ("ok", ""),
         "crashing": ("failed", "It crashed (Killed)."),
@@ -56,15 +56,15 @@ def test_a_run_ends_with_its_budget_and_says_what_it_did_not_reach():
 
 def test_every_group_has_a_turn_before_any_has_a_second():
     whole = plan.make(groups.GROUPS)
-    visits = whole.visits()
+    tasks = whole.tasks()
     firsts = {cases[0] for cases in whole.groups.values()}
-    early = [visit.case for visit in visits[: len(whole.ceilings) + len(firsts)]]
+    early = [task.case for task in tasks[: len(whole.ceilings) + len(firsts)]]
     assert set(early) == {*whole.ceilings, *firsts}
-    pairs = [(visit.case, contender.name) for visit in visits for contender in visit.field]
+    pairs = [(task.case, contender.name) for task in tasks for contender in task.contenders]
     assert len(pairs) == len(set(pairs))
 
 
 def test_the_portable_kernel_alone_meets_only_torchs_fa2():
-    visits = plan.make(groups.select(["prefill-fa2"])).visits()
-    names = {contender.name for visit in visits if visit.families for contender in visit.field}
+    tasks = plan.make(groups.select(["prefill-fa2"])).tasks()
+    names = {contender.name for task in tasks if task.families for contender in task.contenders}
     assert names == {"llmkern/fa2", "torch-flash", "torch-flash/varlen"}

@@ -155,10 +155,20 @@ def test_one_command_answers_a_report(tmp_path):
 
 def test_names_that_look_alike_are_told_apart():
     names = {
-        "Quadro RTX 5000": 75, "NVIDIA RTX A5000": 86, "NVIDIA RTX 5000 Ada Generation": 89,
-        "NVIDIA RTX PRO 5000 Blackwell": 120, "NVIDIA GeForce RTX 4090 D": 89, "RTX 5000": None,
-        "NVIDIA A10G": 86, "GRID A100D-40C": 80, "NVIDIA RTX A1000": 86, "NVIDIA H20-3e": 90,
-        "NVIDIA GB10": 121, "NVIDIA GB200": 100, "NVIDIA GH200 480GB": 90, "NVIDIA L20Z": None,
+        "Quadro RTX 5000": 75,
+        "NVIDIA RTX A5000": 86,
+        "NVIDIA RTX 5000 Ada Generation": 89,
+        "NVIDIA RTX PRO 5000 Blackwell": 120,
+        "NVIDIA GeForce RTX 4090 D": 89,
+        "RTX 5000": None,
+        "NVIDIA A10G": 86,
+        "GRID A100D-40C": 80,
+        "NVIDIA RTX A1000": 86,
+        "NVIDIA H20-3e": 90,
+        "NVIDIA GB10": 121,
+        "NVIDIA GB200": 100,
+        "NVIDIA GH200 480GB": 90,
+        "NVIDIA L20Z": None,
     }
     assert {name: capability_of(name) for name in names} == names
 

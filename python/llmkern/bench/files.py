@@ -22,3 +22,14 @@ def save(report: Json, path: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(json.dumps(report, indent=2) + "\n")
     partial.replace(path)
+
+
+def load(path: Path) -> Json:
+    fix = "Name a file that `llmkern bench --save` wrote."
+    try:
+        report = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise RequestError(f"{path} is not JSON: {error}.", fix=fix) from None
+    if not (isinstance(report, dict) and {"ceilings", "groups"} <= report.keys()):
+        raise RequestError(f"{path} holds no benchmark's results.", fix=fix)
+    return report

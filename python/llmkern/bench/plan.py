@@ -11,11 +11,11 @@ from llmkern.runtime.errors import RequestError
 
 
 @dataclass(frozen=True)
-class Visit:
+class Task:
     """One case's inputs are made, and these contenders run on them."""
 
     case: Case
-    field: tuple[Contender, ...]
+    contenders: tuple[Contender, ...]
     families: tuple[str, ...] = ()
 
 
@@ -27,20 +27,20 @@ class Plan:
     rehearse: str | None
     is_whole: bool  # Whether each group has all its cases.
 
-    def visits(self) -> list[Visit]:
+    def tasks(self) -> list[Task]:
         """The groups take turns, so that however short the time is, each gets its share."""
-        fields = {case: {c.name: c for c in case.contenders()} for case in self.ceilings}
+        by_case = {case: {c.name: c for c in case.contenders()} for case in self.ceilings}
         families: dict[Case, tuple[str, ...]] = {}
         for group, case in self._turns():
             families.setdefault(case, group.families)
             admitted = filter(group.admits, case.contenders())
-            fields.setdefault(case, {}).update((c.name, c) for c in admitted)
-        visits = [
-            Visit(case, tuple(c for c in field.values() if c.late == late), families.get(case, ()))
+            by_case.setdefault(case, {}).update((c.name, c) for c in admitted)
+        tasks = [
+            Task(case, tuple(c for c in named.values() if c.late == late), families.get(case, ()))
             for late in (False, True)
-            for case, field in fields.items()
+            for case, named in by_case.items()
         ]
-        return [visit for visit in visits if visit.field]
+        return [task for task in tasks if task.contenders]
 
     def _turns(self) -> Iterator[tuple[Group, Case]]:
         for cases in zip_longest(*self.groups.values()):

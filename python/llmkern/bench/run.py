@@ -8,15 +8,16 @@ from time import monotonic
 
 from llmkern.bench.case import Case, Contender
 from llmkern.bench.measure import Outcome
-from llmkern.bench.plan import Plan, Visit
+from llmkern.bench.plan import Plan, Task
 from llmkern.bench.platform import Platform
-from llmkern.bench.worker import Patience, Worker, WorkerLostError
+from llmkern.bench.worker import Timeouts, Worker, WorkerLostError
 from llmkern.runtime.errors import LlmkernError
 
-_STRIKES = 2  # A contender that fails so often in a row on one kind of work gets no more of it.
+# A contender that fails so often in a row on one kind of work gets no more of it.
+_MOST_FAILURES = 2
 _OUT_OF_TIME = Outcome("not run", "The time ran out before it.")
-_STRUCK_OUT = Outcome("not run", f"It had failed on {_STRIKES} such shapes in a row.")
-_SIMULATOR = Patience(600, 600, 600)  # It builds each kernel family on its first call.
+_FAILED_TOO_OFTEN = Outcome("not run", f"It had failed on {_MOST_FAILURES} such shapes in a row.")
+_SIMULATOR = Timeouts(600, 600, 600)  # It builds each kernel family on its first call.
 
 
 @dataclass
@@ -28,25 +29,25 @@ class Results:
 
 
 class Run:
-    """A context in which `visits` fills `results` in."""
+    """A context in which `tasks` fills `results` in."""
 
     def __init__(
-        self, plan: Plan, budget: float, *, compiled: bool = True, patience: Patience | None = None
+        self, plan: Plan, budget: float, *, compiled: bool = True, timeouts: Timeouts | None = None
     ) -> None:
         self._plan = plan
         self._start = monotonic()
         self._deadline = self._start + budget
-        self._patience = patience or (Patience() if plan.rehearse in (None, "cpu") else _SIMULATOR)
-        self._strikes: Counter[tuple[str, tuple[str, ...]]] = Counter()
+        self._timeouts = timeouts or (Timeouts() if plan.rehearse in (None, "cpu") else _SIMULATOR)
+        self._failures: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._worker: Worker | None = None
         self._outcomes: dict[Case, dict[str, Outcome]] = {}
-        self.pending: list[Visit] = []
-        for visit in plan.visits():
-            excuses = {contender: _excuse(contender, compiled) for contender in visit.field}
-            outcomes = {c.name: excuse or _OUT_OF_TIME for c, excuse in excuses.items()}
-            self._outcomes.setdefault(visit.case, {}).update(outcomes)
-            if field := tuple(c for c, excuse in excuses.items() if not excuse):
-                self.pending.append(Visit(visit.case, field, visit.families))
+        self.pending: list[Task] = []
+        for task in plan.tasks():
+            reasons = {c: _reason_to_skip(c, compiled) for c in task.contenders}
+            outcomes = {c.name: reason or _OUT_OF_TIME for c, reason in reasons.items()}
+            self._outcomes.setdefault(task.case, {}).update(outcomes)
+            if contenders := tuple(c for c, reason in reasons.items() if not reason):
+                self.pending.append(Task(task.case, contenders, task.families))
 
     def __enter__(self) -> "Run":
         try:
@@ -67,42 +68,42 @@ class Run:
     def __exit__(self, *exception: object) -> None:
         self._stop()
 
-    def visits(self) -> Iterator[Visit]:
+    def tasks(self) -> Iterator[Task]:
         """Each, once it is done."""
-        for visit in self.pending:
+        for task in self.pending:
             if monotonic() < self._deadline:
-                self._pay(visit)
+                self._measure(task)
                 self.results.seconds = monotonic() - self._start
-                yield visit
+                yield task
 
-    def _pay(self, visit: Visit) -> None:
-        outcomes, field = self._outcomes[visit.case], []
-        for contender in visit.field:
-            if self._strikes[contender.name, visit.families] < _STRIKES:
-                field.append(contender)
+    def _measure(self, task: Task) -> None:
+        outcomes, contenders = self._outcomes[task.case], []
+        for contender in task.contenders:
+            if self._failures[contender.name, task.families] < _MOST_FAILURES:
+                contenders.append(contender)
             else:
-                outcomes[contender.name] = _STRUCK_OUT
+                outcomes[contender.name] = _FAILED_TOO_OFTEN
 
-        while field:
+        while contenders:
             try:
-                outcomes |= self._started().measure(visit.case, field, self._plan.seed)
+                outcomes |= self._started().measure(task.case, contenders, self._plan.seed)
             except WorkerLostError as loss:
                 self._stop()
                 if monotonic() >= self._deadline:
                     return
-                for contender in [loss.culprit] if loss.culprit else list(field):
+                for contender in [loss.culprit] if loss.culprit else list(contenders):
                     cause = str(loss) if loss.culprit else f"The inputs could not be made. {loss}"
                     outcomes[contender.name] = Outcome("failed", cause)
-                    self._strikes[contender.name, visit.families] += 1
-                    field.remove(contender)
+                    self._failures[contender.name, task.families] += 1
+                    contenders.remove(contender)
             else:
-                for contender in field:
-                    del self._strikes[contender.name, visit.families]
+                for contender in contenders:
+                    del self._failures[contender.name, task.families]
                 return
 
     def _started(self) -> Worker:
         if self._worker is None:
-            self._worker = Worker(self._plan.rehearse, self._patience, self._deadline)
+            self._worker = Worker(self._plan.rehearse, self._timeouts, self._deadline)
         return self._worker
 
     def _stop(self) -> None:
@@ -111,7 +112,7 @@ class Run:
             self._worker = None
 
 
-def _excuse(contender: Contender, compiled: bool) -> Outcome | None:
+def _reason_to_skip(contender: Contender, compiled: bool) -> Outcome | None:
     if find_spec(contender.module) is None:
         return Outcome("missing", "It is not installed.")
     if contender.compiles and not compiled:

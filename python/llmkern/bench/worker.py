@@ -21,7 +21,7 @@ from llmkern.runtime.errors import LlmkernError
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """How many seconds one step may take before it counts as hung."""
 
     ours: float = 30
@@ -43,8 +43,8 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    def __init__(self, rehearse: str | None, patience: Patience, deadline: float) -> None:
-        self._patience, self._deadline = patience, deadline
+    def __init__(self, rehearse: str | None, timeouts: Timeouts, deadline: float) -> None:
+        self._timeouts, self._deadline = timeouts, deadline
         # A new worker is a fork of a process that has imported torch and has not touched CUDA.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch"])
@@ -57,8 +57,8 @@ class Worker:
         answer: platform.Platform = self._ask(None, ())
         return answer
 
-    def measure(self, case: Case, field: Sequence[Contender], seed: int) -> dict[str, Outcome]:
-        answer: dict[str, Outcome] = self._ask((case, field, seed), field)
+    def measure(self, case: Case, contenders: Sequence[Contender], seed: int) -> dict[str, Outcome]:
+        answer: dict[str, Outcome] = self._ask((case, contenders, seed), contenders)
         return answer
 
     def stop(self) -> None:
@@ -69,17 +69,17 @@ class Worker:
         self._process.join(timeout=10)  # One that is stuck inside the driver outlives SIGKILL.
         self._pipe.close()
 
-    def _ask(self, request: object, field: Sequence[Contender]) -> Any:
+    def _ask(self, request: object, contenders: Sequence[Contender]) -> Any:
         running = None
         try:
             self._pipe.send(request)
             while True:
-                patience = self._patience.of(running)
-                if not self._pipe.poll(max(min(patience, self._deadline - monotonic()), 0)):
-                    raise WorkerLostError(f"It gave no answer within {patience:g} s.", running)
+                timeout = self._timeouts.of(running)
+                if not self._pipe.poll(max(min(timeout, self._deadline - monotonic()), 0)):
+                    raise WorkerLostError(f"It gave no answer within {timeout:g} s.", running)
                 kind, content = self._pipe.recv()
                 if kind == "running":
-                    running = field[content]
+                    running = contenders[content]
                 elif kind == "broke":
                     raise WorkerLostError(content, running)
                 elif kind == "cannot start":
@@ -122,7 +122,9 @@ def _die_with_parent() -> None:
 
 
 def _measure(
-    pipe: Connection, clock: HostClock, case: Case, field: Sequence[Contender], seed: int
+    pipe: Connection, clock: HostClock, case: Case, contenders: Sequence[Contender], seed: int
 ) -> dict[str, Outcome]:
     torch.manual_seed(seed)
-    return measure(case, field, clock, lambda next_up: pipe.send(("running", field.index(next_up))))
+    return measure(
+        case, contenders, clock, lambda next_up: pipe.send(("running", contenders.index(next_up)))
+    )

@@ -32,6 +32,9 @@ def bench(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the results, as .png, .svg or .pdf.")
     ] = None,
+    load: Annotated[
+        Path | None, Option(metavar="FILE", help="Show or draw saved results, and run nothing.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Time llmkern's kernels beside every installed peer, against their targets.
@@ -42,6 +45,7 @@ def bench(
     Example:
       llmkern bench --save results.json --plot results.png
       llmkern bench paged_attention --match gemma --no-compiled
+      llmkern bench --load gpu-results/latest.json --plot results.png
     """
     import json
 
@@ -61,12 +65,15 @@ def bench(
         plotting.check(plot)
     files.check_writable(save, plot)
 
-    with Run(chosen, budget, compiled=compiled) as run:
-        for count, visit in enumerate(run.visits(), 1):
-            bench_tables.show_progress(run, visit, count)
-            if save:
-                files.save(report.report(run.results), save)
-    result = report.report(run.results)
+    if load:
+        result = files.load(load)
+    else:
+        with Run(chosen, budget, compiled=compiled) as run:
+            for count, task in enumerate(run.tasks(), 1):
+                bench_tables.show_progress(run, task, count)
+                if save:
+                    files.save(report.report(run.results), save)
+        result = report.report(run.results)
     if save:
         files.save(result, save)
     if as_json:

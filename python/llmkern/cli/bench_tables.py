@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from llmkern.bench.case import OURS
-from llmkern.bench.plan import Plan, Visit
+from llmkern.bench.plan import Plan, Task
 from llmkern.bench.report import Json
 from llmkern.bench.run import Run
 from llmkern.cli.reports import line, table
@@ -24,14 +24,14 @@ def show_plan(plan: Plan, as_json: bool) -> None:
         table([[shape] for shape in shapes], indent="  ")
 
 
-def show_progress(run: Run, visit: Visit, count: int) -> None:
+def show_progress(run: Run, task: Task, count: int) -> None:
     results = run.results
     cells = []
-    for contender in visit.field:
-        outcome = results.outcomes[visit.case][contender.name]
+    for contender in task.contenders:
+        outcome = results.outcomes[task.case][contender.name]
         is_timed = outcome.seconds and results.platform.measured
         cells.append(f"{contender.name} {_micro(outcome.seconds) if is_timed else outcome.status}")
-    say(f"{count}/{len(run.pending)} {results.seconds:.0f}s {visit.case.name}: {', '.join(cells)}")
+    say(f"{count}/{len(run.pending)} {results.seconds:.0f}s {task.case.name}: {', '.join(cells)}")
 
 
 def show(report: Json) -> None:
