@@ -1,4 +1,4 @@
-"""The time that each attention function takes on the host, against a target of 15 us a call.
+"""The time that each function takes on the host, for shapes that repeat and for new ones.
 
     python benchmarks/host_time.py [--json]
 
@@ -10,9 +10,10 @@ import argparse
 import ctypes
 import json
 import sys
-import timeit
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -20,58 +21,67 @@ import torch
 
 import llmkern
 from llmkern._C import kernels
-from llmkern.ops import replay
-from llmkern.runtime import simulation
+from llmkern.ops import overlap, plan
+from llmkern.runtime import operands, simulation
 
-TARGET_US = 15
+TARGET_US = {"repeated": 12, "new": 20}
+RUN = 40  # Calls that are timed together: so few that a stream's queue never fills.
+CACHES = [
+    value
+    for module in (plan, overlap, operands)
+    for value in vars(module).values()
+    if hasattr(value, "cache_clear")
+]
 Calls = dict[str, Callable[[], object]]
 
 
-def calls(device: str) -> Calls:
-    """Llama's heads, on so few tokens that a GPU keeps up."""
+def calls(device: str, step: int) -> Calls:
+    """Llama's heads, on so few tokens that a GPU keeps up. Only the caches outlast a `step`."""
 
     def half(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.half, device=device)
 
-    def ints(*values: Any) -> torch.Tensor:
+    def ints(values: Any) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
-    q, kv, cache, cos = half(2, 64, 32, 128), half(2, 64, 8, 128), half(8, 64, 8, 128), half(64, 64)
-    packed_q, packed_kv = half(128, 32, 128), half(128, 8, 128)
-    token_q, step_q, token_kv = half(2, 32, 128), half(2, 1, 32, 128), half(2, 8, 128)
-    starts, steps, lengths = ints(0, 64, 128), ints(0, 1, 2), ints(200, 100)
-    table, slots, lse = ints([0, 1, 2, 3], [4, 5, 6, 7]), ints(0, 1).long(), half(32, 2).float()
-    out, step_kv, uneven = torch.empty_like(token_q), half(2, 1, 8, 128), ints(0, 127, 128)
+    batch, tokens = 2 + step, 65 + step
+    q, k, v = half(1, tokens, 32, 128), half(1, tokens, 8, 128), half(1, tokens, 8, 128)
+    packed, prompt, cos = (q[0], k[0], v[0]), ints([0, tokens]), half(128, 64)
+    step_q, step_k, step_v = half(batch, 1, 32, 128), half(batch, 1, 8, 128), half(batch, 1, 8, 128)
+    token_q, token_k, token_v = step_q[:, 0], step_k[:, 0], step_v[:, 0]
+    out, lse, slots = half(batch, 32, 128), half(32, batch).float(), ints(range(batch)).long()
+    # As in vLLM, keys and values alternate in one tensor.
+    k_cache, v_cache = half(8, 8, 64, 256).transpose(1, 2).chunk(2, -1)
+    table, lengths = ints([[0, 1, 2, 3]] * batch), ints([200] * batch)
+    paged = {"block_table": table, "seqused_k": lengths}
+    decodes, mixed = ints(range(batch + 1)), ints([*range(batch), tokens])
+    cached = {"cache_seqlens": lengths, "block_table": table}
+    weight = torch.zeros(256, 4096, dtype=torch.int8, device=device).T
+    x, a, one = half(batch, 4096), half(batch, 4096).to(torch.int8), half(1).float()
+
+    dense, varlen = llmkern.flash_attn_func, llmkern.flash_attn_varlen_func
+    with_kvcache, caches = llmkern.flash_attn_with_kvcache, (k_cache, v_cache)
     return {
-        "flash_attn_func": lambda: llmkern.flash_attn_func(q, kv, kv, causal=True),
-        "flash_attn_varlen_func": lambda: llmkern.flash_attn_varlen_func(
-            packed_q, packed_kv, packed_kv, starts, starts, 64, 64, causal=True
+        "flash_attn_func": partial(dense, q, k, v, causal=True),
+        "flash_attn_varlen_func": partial(
+            varlen, *packed, prompt, prompt, tokens, tokens, causal=True
         ),
-        "flash_attn_varlen_func, paged decode": lambda: llmkern.flash_attn_varlen_func(
-            token_q,
-            cache,
-            cache,
-            steps,
-            None,
-            1,
-            256,
-            block_table=table,
-            seqused_k=lengths,
-            out=out,
+        "flash_attn_varlen_func, paged decode": partial(
+            varlen, token_q, *caches, decodes, None, 1, 256, out=out, **paged
         ),
-        "flash_attn_varlen_func, mixed batch": lambda: llmkern.flash_attn_varlen_func(
-            packed_q, cache, cache, uneven, None, 127, 256, block_table=table, seqused_k=lengths
+        "flash_attn_varlen_func, mixed batch": partial(
+            varlen, packed[0], *caches, mixed, None, 64, 256, **paged
         ),
-        "flash_attn_with_kvcache": lambda: llmkern.flash_attn_with_kvcache(
-            step_q, cache, cache, cache_seqlens=lengths, block_table=table
+        "flash_attn_with_kvcache": partial(with_kvcache, step_q, *caches, **cached),
+        "flash_attn_with_kvcache, appending": partial(
+            with_kvcache, step_q, *caches, step_k, step_v, **cached
         ),
-        "flash_attn_with_kvcache, appending": lambda: llmkern.flash_attn_with_kvcache(
-            step_q, cache, cache, step_kv, step_kv, cache_seqlens=lengths, block_table=table
-        ),
-        "paged_attention": lambda: llmkern.paged_attention(token_q, cache, cache, table, lengths),
-        "write_kv_cache": lambda: llmkern.write_kv_cache(token_kv, token_kv, cache, cache, slots),
-        "apply_rotary_emb": lambda: llmkern.apply_rotary_emb(q, cos, cos),
-        "merge_attn_states": lambda: llmkern.merge_attn_states(token_q, lse, token_q, lse),
+        "paged_attention": partial(llmkern.paged_attention, token_q, *caches, table, lengths),
+        "write_kv_cache": partial(llmkern.write_kv_cache, token_k, token_v, *caches, slots),
+        "apply_rotary_emb": partial(llmkern.apply_rotary_emb, q, cos, cos),
+        "merge_attn_states": partial(llmkern.merge_attn_states, token_q, lse, out, lse),
+        "quantize": partial(llmkern.quantize, x, torch.int8),
+        "scaled_mm": partial(llmkern.scaled_mm, a, weight, one, one, torch.half),
     }
 
 
@@ -86,20 +96,39 @@ def without_a_gpu(warm_up: Calls) -> Iterator[None]:
         loader = simulation.active.loader("llmkern")
 
     succeed = ctypes.CDLL("libm.so.6").fegetround  # Any C function that returns 0 at once.
-    for family in "fa2", "paged_attention", "rotary":
+    for family in "fa2", "paged_attention", "rotary", "quantize", "scaled_mm_int8":
         loader.library(family, 0).handle.llmkern_sim_attach(succeed)
 
-    def launch(family: str, op: str, body: bytes, arguments: Any) -> None:
-        first = arguments[0]
+    def send(family: str, op: str, body: bytes, tensors: list[torch.Tensor]) -> None:
+        first = tensors[0]
 
         def allocate(size: int) -> torch.Tensor:
-            return first.new_empty(size, dtype=torch.uint8)
+            return torch.empty(size, dtype=torch.uint8, device=first.device)
 
         first.get_device()
         loader.library(family, 0).call(op, 0, 0, body, allocate)
 
-    with mock.patch.multiple(kernels, send=launch, serves=lambda tensor: tensor.is_cpu):
+    def serves(tensor: torch.Tensor) -> bool:
+        return not tensor.is_cuda
+
+    with mock.patch.multiple(kernels, send=send, serves=serves, _loader=loader):
         yield
+
+
+def best_us(run: list[Callable[[], object]], forget: bool) -> float:
+    """For one call, in the best of many runs. With `forget`, each run first drops all plans."""
+    best = float("inf")
+    for _ in range(200):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        if forget:
+            for cache in CACHES:
+                cache.cache_clear()
+        for call in run:
+            call()
+        best = min(best, time.perf_counter() - start)
+    return best / len(run) * 1e6
 
 
 def main() -> int:
@@ -108,35 +137,22 @@ def main() -> int:
     as_json = parser.parse_args().json
 
     has_gpu = torch.cuda.is_available()
-    timed = calls("cuda" if has_gpu else "cpu")
-    synchronize = torch.cuda.synchronize if has_gpu else "pass"
-    with nullcontext() if has_gpu else without_a_gpu(timed), torch.inference_mode():
-        # Runs are short, so that the stream's queue never fills.
-        def time_each() -> dict[str, float]:
-            return {
-                name: min(timeit.repeat(call, synchronize, number=100, repeat=50)) / 100 * 1e6
-                for name, call in timed.items()
-            }
-
-        # With no room for signatures, every call is like a layer's first with new shapes.
-        with mock.patch.object(replay, "_MOST_SIGNATURES", 0):
-            first_times = time_each()
-        times = time_each()
+    steps = [calls("cuda" if has_gpu else "cpu", step) for step in range(RUN)]
+    times: dict[str, dict[str, float]] = {}
+    with nullcontext() if has_gpu else without_a_gpu(steps[0]), torch.inference_mode():
+        for name, call in steps[0].items():
+            new = best_us([step[name] for step in steps], forget=True)
+            times[name] = {"repeated": best_us([call] * RUN, forget=False), "new": new}
 
     where = torch.cuda.get_device_name() if has_gpu else "no GPU, so without CUDA's launches"
+    over = [name for name, us in times.items() if any(us[key] > TARGET_US[key] for key in us)]
     if as_json:
-        print(
-            json.dumps(
-                {"device": where, "target_us": TARGET_US, "us": times, "first_us": first_times},
-                indent=2,
-            )
-        )
+        print(json.dumps({"device": where, "target_us": TARGET_US, "us": times}, indent=2))
     else:
-        print(f"Host time of a call ({where}); the target is {TARGET_US} us")
-        for name, time in times.items():
-            over = "  over" if time > TARGET_US else ""
-            print(f"  {name:40}{time:6.1f} us{over:6} ({first_times[name]:.1f} with new shapes)")
-    return int(max(times.values()) > TARGET_US)
+        print(f"Host time of a call in us ({where})\n  {'shapes':38}{'repeated':>8}{'new':>7}")
+        for name, us in {**times, "target": TARGET_US}.items():
+            print(f"  {name:38}{us['repeated']:8.1f}{us['new']:7.1f}{'  over' * (name in over)}")
+    return int(bool(over))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// Quantises the rows of a matrix to FP8 or INT8. ops/quantize_cpu.py says what the numbers are.
+// Quantises the rows of a matrix to FP8 or INT8. ops/torch_path/quantize.py defines the numbers.
 //
 // A block holds a piece of one row in its registers: each thread has four runs of eight values,
 // and neighbouring threads have neighbouring runs. A row of up to 16,384 values is one piece, so
@@ -9,6 +9,7 @@
 
 #include "llmkern/op.h"
 #include "llmkern/ptx/element.cuh"
+#include "llmkern/ptx/math.cuh"
 #include "llmkern/ptx/overlap.cuh"
 #include "llmkern/ptx/warp.cuh"
 #include "run.cuh"
@@ -24,6 +25,7 @@ constexpr int kMostThreads = 512;
 // How far the finite values reach on each side of zero. Neither is negative.
 struct Range {
   float below, above;
+  float spoilt;  // 1 if there is an infinity or a NaN too, or else 0.
 };
 
 struct Job {
@@ -34,11 +36,12 @@ struct Job {
   int pieces_per_row;
   unsigned pieces;
   bool to_int8;
-  float* scales;
-  int32_t* zero_points;             // Null when symmetric.
-  int scale_step, zero_point_step;  // 0 where one serves all rows.
-  const float* limit;               // Of a range, or null.
-  Range* tensor_range;              // Null unless dynamic per tensor.
+  const float* static_scales;        // Null when dynamic.
+  float* scales;                     // Those to return, or null.
+  int32_t* zero_points;              // Null when symmetric.
+  int static_step, zero_point_step;  // 0 where one serves all rows.
+  const float* limit;                // Of a range, or null.
+  Range* tensor_range;               // Null unless one scale is returned for all rows.
 };
 
 // Maps a value x to x / scale + zero_point.
@@ -47,7 +50,11 @@ struct Mapping {
   int zero_point;
   float reciprocal = 1 / scale;
 
-  __device__ static Mapping spanning(const Job& job, Range range) {
+  __device__ static Mapping of(const Job& job, int row, Range range) {
+    if (job.static_scales) {
+      return {job.static_scales[row * job.static_step],
+              job.zero_points ? job.zero_points[row * job.zero_point_step] : 0};
+    }
     if (job.zero_points) {
       // Halved, so that the sum cannot overflow.
       const float scale = fmaxf((range.below / 2 + range.above / 2) / 127.5f, FLT_MIN);
@@ -58,14 +65,10 @@ struct Mapping {
     return {fmaxf(reach / (job.to_int8 ? 127 : Float8E4M3::kMax), FLT_MIN), 0};
   }
 
-  __device__ static Mapping load(const Job& job, int row) {
-    return {job.scales[row * job.scale_step],
-            job.zero_points ? job.zero_points[row * job.zero_point_step] : 0};
-  }
-
-  __device__ void save(const Job& job, int row) const {
-    job.scales[row] = scale;
-    if (job.zero_points) job.zero_points[row] = zero_point;
+  // INT8 has no NaN, so its scale stands in.
+  __device__ void save(const Job& job, int row, Range range) const {
+    job.scales[row] = job.to_int8 && range.spoilt ? kNan : scale;
+    if (job.zero_points && !job.static_scales) job.zero_points[row] = zero_point;
   }
 
   // x / scale in a third of a division's instructions. The product is off by a bit or so, which
@@ -85,7 +88,10 @@ struct Mapping {
   }
 
   __device__ uint32_t to_fp8(float4 values) const {
-    const auto scaled = [&](float x) { return isnan(x = divide(x)) ? 0 : x; };
+    const auto scaled = [&](float x) {
+      const float steps = divide(x);
+      return !isfinite(x) ? kNan : isnan(steps) ? 0 : steps;
+    };
     return Float8E4M3::pack(scaled(values.x), scaled(values.y), scaled(values.z), scaled(values.w));
   }
 };
@@ -112,14 +118,17 @@ class Piece {
 
   // `range`, widened to this thread's values.
   __device__ Range widen(Range range) const {
+    float zero = 0;  // Unless a value is not finite.
 #pragma unroll
     for (int i = 0; i < 2 * kRunsPerThread; ++i) {
       const float4 values = quad(i / 2, i % 2);
       for (float x : {values.x, values.y, values.z, values.w}) {
+        zero = fmaf(x, 0, zero);
         x = fmaf(x, 0, x);  // Turns an infinity into NaN, which fmaxf passes over.
-        range = {fmaxf(range.below, -x), fmaxf(range.above, x)};
+        range = {fmaxf(range.below, -x), fmaxf(range.above, x), range.spoilt};
       }
     }
+    if (isnan(zero)) range.spoilt = 1;
     return range;
   }
 
@@ -161,7 +170,9 @@ class Piece {
 // Gives every thread the range of the whole block. A kernel may call it once.
 __device__ Range across_block(Range range) {
   __shared__ Range warps[kMostThreads / kWarpSize];
-  const auto across_warp = [](Range r) { return Range{max_across(r.below), max_across(r.above)}; };
+  const auto across_warp = [](Range r) {
+    return Range{max_across(r.below), max_across(r.above), max_across(r.spoilt)};
+  };
   range = across_warp(range);
   if (lane_index() == 0) warps[warp_index()] = range;
   __syncthreads();
@@ -178,8 +189,9 @@ __global__ void __launch_bounds__(kMostThreads) quantize_tokens(const Job job) {
   for (int i = 1; i < job.pieces_per_row; ++i) range = Piece<Element>(job, row, i).widen(range);
   Piece<Element> piece(job, row, 0);
 
-  const Mapping mapping = Mapping::spanning(job, across_block(piece.widen(range)));
-  if (threadIdx.x == 0) mapping.save(job, row);
+  range = across_block(piece.widen(range));
+  const Mapping mapping = Mapping::of(job, row, range);
+  if (threadIdx.x == 0) mapping.save(job, row, range);
   piece.quantize(mapping);
   for (int i = 1; i < job.pieces_per_row; ++i) Piece<Element>(job, row, i).quantize(mapping);
 }
@@ -196,6 +208,7 @@ __global__ void __launch_bounds__(kMostThreads) measure_tensor(const Job job) {
     // Floats that are not negative sort as their bits do, and -0 sorts below them all.
     atomicMax(reinterpret_cast<int*>(&job.tensor_range->below), __float_as_int(range.below));
     atomicMax(reinterpret_cast<int*>(&job.tensor_range->above), __float_as_int(range.above));
+    atomicMax(reinterpret_cast<int*>(&job.tensor_range->spoilt), __float_as_int(range.spoilt));
   }
 }
 
@@ -206,14 +219,14 @@ __global__ void __launch_bounds__(kMostThreads) quantize_pieces(const Job job) {
   let_next_kernel_start();
   const int row = blockIdx.x / job.pieces_per_row;
   const Piece<Element> piece(job, row, blockIdx.x % job.pieces_per_row);
-  const Mapping mapping =
-      job.tensor_range ? Mapping::spanning(job, *job.tensor_range) : Mapping::load(job, row);
-  if (job.tensor_range && blockIdx.x == 0 && threadIdx.x == 0) mapping.save(job, 0);
+  const Range range = job.tensor_range ? *job.tensor_range : Range{};
+  const Mapping mapping = Mapping::of(job, row, range);
+  if (job.tensor_range && blockIdx.x == 0 && threadIdx.x == 0) mapping.save(job, 0, range);
   piece.quantize(mapping);
 }
 
 template <class Element>
-void launch(Call& call, Job job, int rows, bool dynamic) {
+void launch(Call& call, Job job, int rows, int64_t scales) {
   const int warps = (job.columns - 1) / (kPerThread * kWarpSize) + 1;
   const int threads = std::min(warps * kWarpSize, kMostThreads);
   job.pieces_per_row = (job.columns - 1) / (kPerThread * threads) + 1;
@@ -222,11 +235,11 @@ void launch(Call& call, Job job, int rows, bool dynamic) {
   shape.overlap_previous = true;
 
   // A lone row's scale is the tensor's too. It takes one launch here, unless it is very long.
-  if (dynamic && (job.scale_step || (rows == 1 && job.pieces <= 8))) {
+  if (scales > 1 || (scales && rows == 1 && job.pieces <= 8)) {
     shape.grid = rows;
     return call.launch<quantize_tokens<Element>>(shape, job);
   }
-  if (dynamic) {
+  if (scales) {
     if (!call.reserve_scratch(sizeof(Range))) return;
     job.tensor_range = static_cast<Range*>(call.scratch);
     call.zero(job.tensor_range, sizeof(Range));
@@ -238,14 +251,16 @@ void launch(Call& call, Job job, int rows, bool dynamic) {
 
 }  // namespace
 
-// `x` and `out` are not empty. A dynamic call writes the scales and zero points, and a static one
-// reads them. There is one for each row, or one for all.
-void quantize(Call& call, Tensor x, Tensor out, Tensor scales, Tensor zero_points, Tensor limit,
-              bool dynamic) {
+// `x` and `out` are not empty. A dynamic call writes `scales` and the zero points. A static one
+// reads `static_scales` and the zero points, and for INT8 writes `scales` too. Each of the three
+// has one value for each row, or one for all.
+void quantize(Call& call, Tensor x, Tensor out, Tensor static_scales, Tensor scales,
+              Tensor zero_points, Tensor limit) {
   Job job = {x.data, out.as<uint8_t>(), x.stride(0), out.stride(0), static_cast<int>(x.size(1))};
   job.to_int8 = out.dtype == Dtype::kInt8;
   job.scales = scales.as<float>();
-  job.scale_step = scales.numel() > 1;
+  job.static_scales = static_scales.as<float>();
+  job.static_step = static_scales.numel() > 1;
   job.zero_points = zero_points.as<int32_t>();
   job.zero_point_step = zero_points.numel() > 1;
   job.limit = limit.as<float>();
@@ -253,7 +268,7 @@ void quantize(Call& call, Tensor x, Tensor out, Tensor scales, Tensor zero_point
   const auto run = x.dtype == Half::kDtype       ? launch<Half>
                    : x.dtype == BFloat16::kDtype ? launch<BFloat16>
                                                  : launch<float>;
-  run(call, job, x.size(0), dynamic);
+  run(call, job, x.size(0), scales.numel());
 }
 LLMKERN_OP(quantize);
 

@@ -19,8 +19,8 @@ def on_its_oldest_gpu(name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_passes_its_check_and_is_what_the_check_runs(family, monkeypatch):
     called = set()
-    call = kernels.call
-    monkeypatch.setattr(kernels, "call", lambda name, *rest: called.add(name) or call(name, *rest))
+    send = kernels.send
+    monkeypatch.setattr(kernels, "send", lambda name, *rest: called.add(name) or send(name, *rest))
     with llmkern.sim.device(on_its_oldest_gpu(family)) as gpu:
         CHECKS[family]("cpu")
     assert called == {family}
@@ -29,7 +29,7 @@ def test_each_family_passes_its_check_and_is_what_the_check_runs(family, monkeyp
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_check_fails_when_its_kernel_computes_nothing(family, monkeypatch):
-    monkeypatch.setattr(kernels, "call", lambda *arguments: None)
+    monkeypatch.setattr(kernels, "send", lambda *arguments: None)
     with (
         llmkern.sim.device(on_its_oldest_gpu(family)),
         pytest.raises(AssertionError, match="close"),

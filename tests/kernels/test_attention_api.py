@@ -62,11 +62,12 @@ def test_the_cpu_path_is_accurate_when_it_takes_queries_a_few_at_a_time():
 
 def test_the_cpu_paths_memory_does_not_grow_with_the_square_of_the_length():
     script = """
-import resource, torch, llmkern
+import re, torch, llmkern
 def peak_after(tokens):
     x = torch.ones(1, tokens, 1, 8)
     llmkern.flash_attn_func(x, x, x)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # ru_maxrss would begin at the peak of the parent, which may hide all growth.
+    return int(re.search(r"VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 small = peak_after(2048)
 print(peak_after(12_000) - small)
 """

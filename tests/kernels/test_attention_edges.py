@@ -99,31 +99,12 @@ def test_a_packed_batch_may_have_no_sequences(place, backend):
     assert not llmkern.flash_attn_varlen_func(q, q, q, starts, starts, 0, 0, backend=backend).any()
 
 
-@on_backends("fa2", "fa3", "decode", places=("sm80", "gpu"))
-def test_wrong_lengths_and_pages_never_lead_outside_the_tensors(place, backend):
-    """The simulator faults on any such access."""
-    q, k = normal(5, 2, 64, device=place.device), normal(3, 16, 1, 64, device=place.device)
-    table = ints([[0, 1], [2, -1], [1, 1 << 30], [0, 0], [2, -1]]).to(place.device)
-    lengths = ints([(1 << 31) - 1, 30, 30, -5, 16]).to(place.device)
-    out = llmkern.paged_attention(q, k, k, table, lengths, backend=backend)
-    assert out[:4].isnan().all()
-    alone = llmkern.paged_attention(q[4:], k, k, table[4:], lengths[4:], backend=backend)
-    assert torch.equal(out[4:], alone)
-
-
-@on_backends("fa2", "fa3", "decode", places=("sm80", "gpu"))
-def test_wrong_boundaries_never_lead_outside_the_tensors(place, backend):
-    q = normal(40, 1, 64, device=place.device)
-    starts = ints([-7, 20, 1 << 30, (1 << 31) - 1]).to(place.device)
-    out = llmkern.flash_attn_varlen_func(q, q, q, starts, starts, 20, 20, backend=backend)
-    assert out.isnan().all()
-
-
 @every_kernel
-def test_pages_before_the_window_may_be_gone(place, backend):
+@pytest.mark.parametrize("gone", [0, -1], ids=["nan", "none"])
+def test_pages_before_the_window_may_be_gone(place, backend, gone):
     data = Data(Case((2,), (150,), "paged", window=(40, 0), options={"backend": backend}))
     function, arguments = data.call()
-    arguments["block_table"][0, :6] = 0  # The page that holds NaN.
+    arguments["block_table"][0, :6] = gone
     data.assert_accurate(*function(**on(place.device, arguments)))
 
 

@@ -68,6 +68,8 @@ BAD = {
         {"softcap": -1.0},
         {"window_size": 128},
         {"window_size": (1.5, 0)},
+        {"window_size": (-1, -3)},
+        {"window_size": (-2, 0), "causal": True},
         {"alibi_slopes": torch.ones(2)},
         {"sinks": torch.ones(2, 4)},
         {"seqused_k": torch.tensor([1, 1])},
@@ -91,6 +93,7 @@ BAD = {
         {"cu_seqlens_k": None},
         {"max_seqlen_q": None},
         {"max_seqlen_k": -1},
+        {"max_seqlen_k": ints([5, 5])},
         {"block_table": TABLE, "k": KV, "v": KV},
     ],
     "flash_attn_with_kvcache": [

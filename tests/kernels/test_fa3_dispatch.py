@@ -24,8 +24,8 @@ def explain(case):
 @pytest.mark.parametrize(
     ("case", "kernels", "reason"),
     [
-        (PREFILL, ("fa3",), "fastest with fa3"),
-        (replace(PREFILL, alibi=True, softcap=9.0, sinks=True, dim=8), ("fa3",), "fastest"),
+        (PREFILL, ("fa3",), "written for this GPU"),
+        (replace(PREFILL, alibi=True, softcap=9.0, sinks=True, dim=8), ("fa3",), "many queries"),
         (Case((100, 1), (100, 500), "paged"), ("fa3", "decode"), "up to 16 queries decode"),
         (replace(PREFILL, queries=(1,)), ("decode",), "so few queries"),
         (Case((64, 9), (64, 9), "varlen", kv_heads=2), ("fa2",), "half of fa3's tiles"),
@@ -34,7 +34,7 @@ def explain(case):
     ],
     ids=["prefill", "options", "mixed", "decode", "windows", "fp8", "sparse"],
 )
-def test_on_hopper_a_call_gets_the_fastest_kernel_that_takes_it(place, case, kernels, reason):
+def test_on_hopper_a_call_gets_the_first_backend_that_takes_it(place, case, kernels, reason):
     choice = explain(case)
     assert choice.kernels == kernels
     assert reason in choice.reason

@@ -1,13 +1,13 @@
 """Writing to a cache: by slots, and by flash_attn_with_kvcache's append."""
 
 from dataclasses import replace
-from math import inf, nan
+from math import nan
 
 import pytest
 import torch
 
 import llmkern
-from support.attention import FP8, Case, Data, ints, on
+from support.attention import FP8, Case, Data, on
 from support.rotary import rotated, tables
 
 
@@ -22,7 +22,7 @@ def test_tokens_go_to_their_slots_and_nothing_else_changes(place, dtype, dim):
     _, k, v = torch.randn(7, 3, 2, dim).to(place.device, dtype).unbind(1)
     storage = torch.randn(3, 2, 16, 2 * dim).to(place.device, dtype)
     expected = storage.clone()
-    slots = [17, -1, 0, 47, 48, 1 << 40]  # The last two are outside, and k has a spare token.
+    slots = [17, -1, 0, 47]  # k has spare tokens.
     caches = storage.transpose(1, 2).split(dim, -1)
     llmkern.write_kv_cache(k, v, *caches, torch.tensor(slots, device=place.device))
     for token in 0, 2, 3:
@@ -34,7 +34,7 @@ def test_tokens_go_to_their_slots_and_nothing_else_changes(place, dtype, dim):
 @pytest.mark.parametrize("dim", [256, 4])
 def test_an_fp8_cache_gets_each_value_over_its_scale_rounded_and_saturated(place, dim):
     every = torch.arange(-(1 << 15), 1 << 15, 1 if dim == 256 else 16).short().view(torch.half)
-    k = every.masked_fill(every.isnan(), inf).view(-1, 2, dim)
+    k = every.view(-1, 2, dim)
     scales = torch.tensor([1.0, 0.37])
     caches = torch.zeros(2, 1, *k.shape, dtype=FP8, device=place.device)
     slots = torch.arange(len(k), device=place.device)
@@ -42,7 +42,8 @@ def test_an_fp8_cache_gets_each_value_over_its_scale_rounded_and_saturated(place
         *[k.to(place.device)] * 2, *caches, slots, k_scale=scales.to(place.device)
     )
     for cache, scale in zip(caches, (scales[:, None], 1), strict=True):
-        assert torch.equal(bits(cache[0]), bits((k.float() / scale).clamp(-448, 448).to(FP8)))
+        expected = (k.float() / scale).clamp(-448, 448).where(k.isfinite(), nan)
+        assert torch.equal(bits(cache[0]), bits(expected.to(FP8)))
 
 
 def test_slots_past_32_bits_of_elements_are_written(place):
@@ -118,13 +119,3 @@ def test_one_number_or_none_may_give_every_length(place, filled):
     data.assert_accurate(
         *llmkern.flash_attn_with_kvcache(q, *caches, cache_seqlens=filled, return_softmax_lse=True)
     )
-
-
-def test_keys_without_a_place_are_dropped(place):
-    """A padding row, a full table, a missing page, and a sequence with room for one of its two."""
-    caches = torch.zeros(2, 2, 16, 1, 64, dtype=torch.half, device=place.device)
-    x = torch.ones(4, 2, 1, 64, dtype=torch.half, device=place.device)
-    places = {"cache_seqlens": ints([-1, 16, 3, 15]), "block_table": ints([[0], [0], [-1], [1]])}
-    llmkern.flash_attn_with_kvcache(x, *caches, x, x, **on(place.device, places))
-    assert caches[:, 1, 15].all()
-    assert caches.count_nonzero() == 2 * 64

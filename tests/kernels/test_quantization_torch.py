@@ -43,7 +43,7 @@ def test_the_ops_pass_opcheck(place):
     x, azp, out = a.half(), scale_a.int(), bias.expand(3, 8).clone()
     ops = torch.ops.llmkern
     torch.library.opcheck(ops.scaled_mm, (a, b, out, scale_a, scale_b, bias, azp, None, False))
-    torch.library.opcheck(ops.quantize_static, (x, a, scale_a, azp))
+    torch.library.opcheck(ops.quantize_static, (x, a, scale_a, azp, scale_a.clone()))
     torch.library.opcheck(ops.quantize_dynamic, (x, a, scale_a, azp, None))
 
     # The check of the schema compares tensors with functions that torch lacks for FP8.

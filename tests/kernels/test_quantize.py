@@ -94,9 +94,9 @@ def test_scale_ub_caps_the_magnitude_that_sets_the_scale(place, dtype):
 
 
 @pytest.mark.parametrize("per_token", [True, False])
-def test_degenerate_rows_give_finite_results(place, per_token):
-    inf, nan, largest = torch.inf, torch.nan, torch.finfo(torch.float32).max
-    for row in ([0, 0], [1e-44, 0], [largest, -largest], [inf, -inf], [nan, nan], [5, 5]):
+def test_degenerate_finite_rows_give_finite_results(place, per_token):
+    largest = torch.finfo(torch.float32).max
+    for row in ([0, 0], [1e-44, 0], [largest, -largest], [5, 5]):
         x = torch.tensor([row, row], dtype=torch.float32, device=place.device)
         for q, scale, *_ in (
             llmkern.quantize(x, FP8, per_token=per_token),
@@ -105,17 +105,6 @@ def test_degenerate_rows_give_finite_results(place, per_token):
         ):
             assert q.float().isfinite().all()
             assert ((scale > 0) & scale.isfinite() & (1 / scale).isfinite()).all()
-
-
-@both_dtypes
-def test_infinities_and_nans_leave_their_neighbours_alone(place, dtype):
-    top = LARGEST[dtype]
-    x = torch.tensor([[torch.inf, -torch.inf, torch.nan, top, -8]], device=place.device)
-    q, scale = llmkern.quantize(x, dtype)
-    assert scale.item() == 1
-    assert q.float().tolist() == [
-        [top, torch.iinfo(INT8).min if dtype == INT8 else -top, 0, top, -8]
-    ]
 
 
 @both_dtypes

@@ -68,12 +68,11 @@ def test_in_place_touches_only_the_view(place, start):
     assert storage.isnan().sum() == storage.numel() - x.numel()
 
 
-def test_tokens_without_a_position_stay_as_they_are(place):
+def test_tokens_outside_every_sequence_stay_as_they_are(place):
     x, (cos, sin) = torch.randn(7, 1, 16), tables(4, 8, torch.float32)
-    arguments = {"x": x, "cos": cos, "sin": sin, "cu_seqlens": ints([1, 3, 5])}
-    out = llmkern.apply_rotary_emb(
-        **on(place.device, arguments | {"seqlen_offsets": ints([-1, 3])})
-    )
+    arguments = {"x": x, "cos": cos, "sin": sin, "cu_seqlens": ints([1, 3, 3, 5])}
+    offsets = torch.tensor([0, 99, 2])  # An empty sequence has no position to be wrong.
+    out = llmkern.apply_rotary_emb(**on(place.device, arguments | {"seqlen_offsets": offsets}))
     expected = x.double()
-    expected[3:4] = rotated(x[3:4], cos, sin, [3], False)  # Token 2 is at 0, which turns nothing.
+    expected[1:5] = rotated(x[1:5], cos, sin, range(4), False)
     assert_rounded(out, expected)

@@ -50,9 +50,11 @@ struct Write {
     return cache_seqlens ? __ldg(cache_seqlens + batch) : cache_seqlen;
   }
 
-  // False if the token has no place in the cache.
+  // False if the token has no place in the cache. A sequence appends all of its keys, or none.
   __device__ __forceinline__ bool locate(int batch, int token, Place& place) const {
-    if (!slot_mapping && length(batch) < 0) return false;
+    if (!slot_mapping && (length(batch) < 0 || length(batch) + tokens[kKey] > capacity)) {
+      return false;
+    }
     const int64_t index = slot_mapping ? __ldg(slot_mapping + token) : length(batch) + token;
     if (index < 0 || index >= capacity) return false;
     if (slot_mapping || block_table) {
@@ -82,8 +84,10 @@ __global__ void __launch_bounds__(kRowThreads)
   pair.load(write.sources[side], item.batch, item.token, head);
   if (!placed) return;
   if (pairs) {
-    const int step = side == kKey || write.queries_advance ? item.token : 0;
-    rotation.turn(pair, item.index, write.length(item.batch) + step);
+    const int64_t first = write.length(item.batch);
+    const bool advances = side == kKey || write.queries_advance;
+    const bool fits = first + (advances ? write.tokens[side] : 1) <= rotation.positions;
+    rotation.turn(pair, item.index, fits ? first + (advances ? item.token : 0) : -1);
   }
 
   const Features& target = write.targets[side];

@@ -10,6 +10,7 @@
 #include "csrc/attention/divisor.cuh"
 #include "csrc/attention/views.cuh"
 #include "llmkern/call.h"
+#include "llmkern/ptx/math.cuh"
 
 namespace llmkern::attention {
 
@@ -101,10 +102,11 @@ __device__ __forceinline__ void store(Dtype dtype, char* address, const Vector<k
   }
 }
 
+// Finite values saturate. An infinity becomes NaN, so that an overflow does not pass for 448.
 template <int kWidth>
 __device__ __forceinline__ void store_fp8(char* address, Vector<kWidth> v, float scale) {
 #pragma unroll
-  for (float& x : v.x) x /= scale;
+  for (float& x : v.x) x = isfinite(x) ? x / scale : kNan;
   if constexpr (kWidth == 1) {
     *reinterpret_cast<uint8_t*>(address) = Float8E4M3::pack(v.x[0], 0, 0, 0);
   } else {

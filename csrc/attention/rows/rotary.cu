@@ -10,26 +10,35 @@ struct Rotary {
   Rotation rotation;
   int features;  // Those to write: in place, only the ones that turn.
   int64_t offset;
-  const int* offsets;
+  const void* offsets;
+  bool wide_offsets;  // int64, not int32.
   const int* cu_seqlens;
-  int sequences;
+  int sequences, tokens, head_dim;
 
-  // It is negative for a token that belongs to no sequence.
-  __device__ __forceinline__ int64_t position(int sequence, int token) const {
+  __device__ __forceinline__ bool in_a_sequence(int token) const {
+    return !cu_seqlens || (token >= __ldg(cu_seqlens) && token < __ldg(cu_seqlens + sequences));
+  }
+
+  // It is -1 for all tokens of a sequence that does not lie within x and within the tables.
+  __device__ __forceinline__ int position(int sequence, int token) const {
+    int begin = 0, end = tokens;
     if (cu_seqlens) {
-      if (token < __ldg(cu_seqlens) || token >= __ldg(cu_seqlens + sequences)) return -1;
       sequence = 0;
-      for (int end = sequences; end - sequence > 1;) {
-        const int middle = (sequence + end) / 2;
+      for (int after = sequences; after - sequence > 1;) {
+        const int middle = (sequence + after) / 2;
         if (__ldg(cu_seqlens + middle) <= token) {
           sequence = middle;
         } else {
-          end = middle;
+          after = middle;
         }
       }
-      token -= __ldg(cu_seqlens + sequence);
+      begin = __ldg(cu_seqlens + sequence), end = __ldg(cu_seqlens + sequence + 1);
+      if (begin < 0 || end > tokens) return -1;
     }
-    return offset + token + (offsets ? __ldg(offsets + sequence) : 0);
+    const int64_t first = !offsets       ? offset
+                          : wide_offsets ? __ldg(static_cast<const int64_t*>(offsets) + sequence)
+                                         : __ldg(static_cast<const int*>(offsets) + sequence);
+    return first < 0 || first > rotation.positions - (end - begin) ? -1 : first + token - begin;
   }
 };
 
@@ -41,7 +50,17 @@ __global__ void __launch_bounds__(kRowThreads)
   const Rotation& rotation = rotary.rotation;
   VectorPair<kWidth> pair(item.index, rotation.pairs, rotation.interleaved, rotary.features);
   pair.load(rotary.x, item.batch, item.token, item.head);
-  rotation.turn(pair, item.index, rotary.position(item.batch, item.token));
+  if (rotary.in_a_sequence(item.token)) {
+    const int position = rotary.position(item.batch, item.token);
+    rotation.turn(pair, item.index, position);
+    if (position < 0 && item.index == 0) {  // In place, no thread holds the row's other features.
+#pragma unroll 1
+      for (int feature = rotary.features; feature < rotary.head_dim; ++feature) {
+        char* address = rotary.out.at(item.batch, item.token, item.head, feature);
+        store<1>(rotary.out.dtype, address, {{kNan}});
+      }
+    }
+  }
   pair.store(rotary.out, item.batch, item.token, item.head);
 }
 
@@ -62,9 +81,12 @@ void rotary(Call& call, Tensor out, Tensor x, Tensor cos, Tensor sin, Tensor off
                          Rotation::of(cos, sin, interleaved),
                          static_cast<int>(x ? x.size(-1) : 2 * cos.size(1)),
                          offset,
-                         offsets.as<int>(),
+                         offsets.data,
+                         offsets.dtype == Dtype::kInt64,
                          cu_seqlens.as<int>(),
-                         static_cast<int>(cu_seqlens.size(0) - 1)};
+                         static_cast<int>(cu_seqlens.size(0) - 1),
+                         counted(out.size(-3), "tokens"),
+                         counted(out.size(-1), "features")};
   (fit_vectors({x, out, cos, sin}) ? launch<8> : launch<1>)(call, out, rotary);
 }
 LLMKERN_OP(rotary);

@@ -50,12 +50,17 @@ struct Rotation {
             counted(cos.size(1), "pairs"), interleaved};
   }
 
-  // Turns the row's `index`-th VectorPair. A position outside the tables leaves it as it is.
+  // Turns the row's `index`-th VectorPair. A position outside the tables makes it NaN.
   template <int kWidth>
   __device__ __forceinline__ void turn(VectorPair<kWidth>& pair, int index,
                                        int64_t position) const {
     const int start = index * kWidth;
-    if (start >= pairs || position < 0 || position >= positions) return;
+    if (position < 0 || position >= positions) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) pair.a.x[i] = pair.b.x[i] = kNan;
+      return;
+    }
+    if (start >= pairs) return;
     Vector<kWidth> c, s;
     load_two(cos.dtype, cos.at(0, 0, position, start), sin.at(0, 0, position, start), c, s);
 

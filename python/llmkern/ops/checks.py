@@ -2,14 +2,18 @@
 
 import operator
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from llmkern._C import kernels
+from llmkern.ops.plan import Planner
 from llmkern.runtime.errors import ArgumentError
+from llmkern.runtime.operands import Operand
 
+# A planner gets the first in place of the second, and treats it alike.
+TENSORS = cast(type[Tensor], (Operand, Tensor))
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 
@@ -18,7 +22,7 @@ def tensor(
     name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None
 ) -> None:
     """Require a tensor of one of `dtypes`, on `device` if given, that needs no gradient."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, TENSORS):
         raise ArgumentError(f"{name} must be a tensor, but is {type(value).__name__}.")
     if value.dtype not in dtypes:
         raise ArgumentError(
@@ -38,10 +42,10 @@ def tensor(
 
 
 def floats(
-    name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None
+    name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None = None
 ) -> None:
     """Like `tensor` for a kernel that takes `dtypes`. The PyTorch path takes every float dtype."""
-    if isinstance(value, Tensor) and value.dtype not in dtypes and not kernels.serves(value):
+    if isinstance(value, TENSORS) and value.dtype not in dtypes and not kernels.serves(value):
         dtypes = FLOAT_DTYPES
     tensor(name, value, dtypes, device)
 
@@ -63,31 +67,45 @@ def broadcasts(
         raise wrong_shape(name, value, f"{shape}, or one that broadcasts to it")
 
 
-def indices(name: str, value: Tensor, length: int, device: torch.device) -> Tensor:
-    """Require so many int32, and return them contiguous."""
+def indices(name: str, value: Tensor, length: int, device: torch.device) -> None:
+    """Require so many int32."""
     tensor(name, value, (torch.int32,), device)
     if value.shape != (length,):
         raise wrong_shape(name, value, (length,))
-    return value.contiguous()
 
 
-def boundaries(name: str, value: Tensor, device: torch.device) -> Tensor:
-    """Like `indices`, for cumulative lengths, which tell how many sequences there are."""
+def boundaries(name: str, value: Tensor, device: torch.device) -> int:
+    """Like `indices`, for cumulative lengths. Returns how many sequences they bound."""
     tensor(name, value, (torch.int32,), device)
     if value.ndim != 1 or not value.shape[0]:
         raise wrong_shape(name, value, "(batch + 1,)")
-    return value.contiguous()
+    return value.shape[0] - 1
 
 
-def count(name: str, value: object) -> int:
-    """A number of things, from any kind of integer. Reading a tensor's waits for its GPU."""
-    if not isinstance(value, (int, torch.SymInt)):
-        if not hasattr(value, "__index__"):
-            raise ArgumentError(f"{name} must be an integer, but is {type(value).__name__}.")
-        value = operator.index(value)
-    if value < 0:
-        raise ArgumentError(f"{name} must not be negative, but is {value}.")
-    return cast(int, value)
+def integer(plan: Planner, name: str, value: Any) -> int:
+    """Any kind of integer as an int, or as the symbol for one that a compiled graph computes."""
+    if isinstance(value, (int, torch.SymInt)):
+        return cast(int, value)
+    if isinstance(value, TENSORS):
+        if value.numel() == 1 and not value.dtype.is_floating_point:
+            return cast(int, plan.read(value))
+    elif hasattr(value, "__index__"):
+        return operator.index(value)
+    raise ArgumentError(f"{name} must be one integer, but is {_kind(value)}.")
+
+
+def count(plan: Planner, name: str, value: object) -> int:
+    """Like `integer`, for a number of things."""
+    number = integer(plan, name, value)
+    if number < 0:
+        raise ArgumentError(f"{name} must not be negative, but is {number}.")
+    return number
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, TENSORS):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return type(value).__name__
 
 
 def wrong_shape(name: str, value: Tensor, wanted: object) -> ArgumentError:
@@ -95,29 +113,14 @@ def wrong_shape(name: str, value: Tensor, wanted: object) -> ArgumentError:
     return ArgumentError(f"{name} must have shape {wanted}, but has {tuple(value.shape)}.")
 
 
-def writable(name: str, value: Tensor) -> None:
-    """Refuse to write to a view in which two elements may share their memory."""
-    if value.is_contiguous():
-        return
-    dims = [dim for dim in zip(value.stride(), value.shape, strict=True) if dim[1] > 1]
-    for index, (stride, _) in enumerate(dims):
-        # Each step must clear all that the finer dimensions span. (torch.compile cannot sort.)
-        span = 0
-        for other, (step, size) in enumerate(dims):
-            if other != index and step <= stride:
-                span += step * (size - 1)
-        if stride <= span:
-            raise ArgumentError(
-                f"{name} is written to, but its elements overlap (strides {value.stride()}).",
-                fix="Pass a tensor with memory of its own, not an expanded view.",
-            )
-
-
 def output(
-    name: str, value: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> None:
-    """Require a tensor that can take a result of this shape, dtype and device."""
-    tensor(name, value, (dtype,), device)
-    if value.shape != shape:
-        raise wrong_shape(name, value, tuple(shape))
-    writable(name, value)
+    plan: Planner, out: Tensor | None, like: Tensor, shape: Any = None, dtype: Any = None
+) -> Tensor:
+    """`out` if it can take the result, or with None a new tensor. The rest is as for `plan.new`."""
+    if out is None:
+        return cast(Tensor, plan.new(like, shape, dtype))
+    tensor("out", out, (dtype or like.dtype,), like.device)
+    shape = like.shape if shape is None else shape
+    if out.shape != shape:
+        raise wrong_shape("out", out, tuple(shape))
+    return out

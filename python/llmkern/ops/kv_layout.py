@@ -1,11 +1,13 @@
 """Checks of keys, values and their caches, for the ops that read and write them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmkern.ops import checks, limits
+from llmkern.ops.plan import Plan, Planner
 from llmkern.runtime.errors import ArgumentError
 
 FP8 = torch.float8_e4m3fn
@@ -35,8 +37,7 @@ def check_pair(
     return shape
 
 
-def block_table(table: Tensor, batch: int, cache: Tensor) -> Tensor:
-    """The table with contiguous rows."""
+def check_block_table(table: Tensor, batch: int, cache: Tensor) -> None:
     checks.tensor("block_table", table, (torch.int32,), cache.device)
     shape = table.shape
     if len(shape) != 2 or shape[0] != batch:
@@ -48,10 +49,14 @@ def block_table(table: Tensor, batch: int, cache: Tensor) -> Tensor:
             f"but the cache's is {page_size}.",
             fix=f"Check that the cache is laid out as ({', '.join(PAGED)}).",
         )
-    return table if table.stride()[1] == 1 else table.contiguous()
 
 
-def scale(name: str, value: Tensor | float | None, cache: Tensor, batch: int) -> Tensor | None:
+def dense_rows(plan: Plan, table: Tensor | None) -> Tensor | None:
+    """A block table as the kernels take it."""
+    return table if table is None or table.stride()[1] == 1 else plan.copy(table)
+
+
+def scale(plan: Planner, name: str, value: Any, cache: Tensor, batch: int) -> Any:
     """An FP8 cache's scale, as a tensor that broadcasts to (batch, KV heads)."""
     if value is None:
         return None
@@ -61,6 +66,8 @@ def scale(name: str, value: Tensor | float | None, cache: Tensor, batch: int) ->
             fix=f"Leave {name} out.",
         )
     if isinstance(value, (float, int)):
-        return torch.full((), value, dtype=torch.float32, device=cache.device)
+        filled = plan.new(cache, (), torch.float32)
+        plan.run(Tensor.fill_, filled, value)
+        return filled
     checks.broadcasts(name, value, (torch.float32,), cache.device, (batch, cache.shape[-2]))
     return value

@@ -1,16 +1,18 @@
 """Joining the attention over two sets of keys."""
 
-from math import inf
-
 import torch
 from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks
-from llmkern.runtime.registry import register_op
+from llmkern.ops.plan import Plan, Planner, function, op
+from llmkern.ops.torch_path import merge_states as torch_path
+from llmkern.runtime.packet import Packet
 
 
+@function
 def merge_attn_states(
+    plan: Planner,
     prefix_output: Tensor,
     prefix_lse: Tensor,
     suffix_output: Tensor,
@@ -38,29 +40,25 @@ def merge_attn_states(
         if value.shape != its_shape:
             raise checks.wrong_shape(name, value, tuple(its_shape))
 
-    if out is None:
-        out = torch.empty_like(prefix_output, memory_format=torch.contiguous_format)
-    else:
-        checks.output("out", out, shape, dtype, device)
-    lse = torch.empty_like(prefix_lse, memory_format=torch.contiguous_format)
-    _merge_states(out, lse, prefix_output, prefix_lse, suffix_output, suffix_lse)
+    out, lse = checks.output(plan, out, prefix_output), plan.new(prefix_lse)
+    _merge_states(plan, out, lse, prefix_output, prefix_lse, suffix_output, suffix_lse)
     return out, lse
 
 
-@register_op(mutates=("out", "lse"))
+@op(mutates=("out", "lse"))
 def _merge_states(
-    out: Tensor, lse: Tensor, prefix: Tensor, prefix_lse: Tensor, suffix: Tensor, suffix_lse: Tensor
+    plan: Plan,
+    out: Tensor,
+    lse: Tensor,
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
 ) -> None:
+    plan.permit((out, prefix_output))
+    plan.permit((out, suffix_output))
+    arguments = out, lse, prefix_output, prefix_lse, suffix_output, suffix_lse
     if kernels.serves(out):
-        kernels.call(
-            "paged_attention", "merge_states", out, lse, prefix, prefix_lse, suffix, suffix_lse
-        )
-        return
-
-    dtype = torch.promote_types(out.dtype, torch.float32)
-    sides = torch.stack((prefix_lse, suffix_lse)).to(dtype)
-    empty = sides.isinf()
-    sides = sides.masked_fill(empty, -inf)
-    terms = torch.stack((prefix, suffix)).to(dtype) * sides.softmax(0).mT[..., None]
-    out.copy_(terms.masked_fill(empty.mT[..., None], 0).sum(0))
-    lse.copy_(sides.logsumexp(0))
+        plan.launch("paged_attention", "merge_states", Packet(*arguments))
+    else:
+        plan.run(torch_path.merge_states, *arguments)

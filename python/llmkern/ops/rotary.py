@@ -5,13 +5,17 @@ from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks
+from llmkern.ops.plan import Plan, Planner, function, op
+from llmkern.ops.torch_path import rotary as torch_path
 from llmkern.runtime.errors import ArgumentError
-from llmkern.runtime.registry import register_op
+from llmkern.runtime.packet import Packet
 
 _DTYPES = (*checks.HALF_DTYPES, torch.float32)
 
 
+@function
 def apply_rotary_emb(
+    plan: Planner,
     x: Tensor,
     cos: Tensor,
     sin: Tensor,
@@ -19,7 +23,7 @@ def apply_rotary_emb(
     inplace: bool = False,
     seqlen_offsets: Tensor | int = 0,
     cu_seqlens: Tensor | None = None,
-    max_seqlen: int | None = None,
+    max_seqlen: Tensor | int | None = None,
 ) -> Tensor:
     """Turn the first `2 * cos.shape[1]` features of each head by its token's position.
 
@@ -37,21 +41,23 @@ def apply_rotary_emb(
     else:
         if len(shape) != 3:
             raise checks.wrong_shape("x", x, "(tokens, heads, dim), since cu_seqlens is given")
-        cu_seqlens = checks.boundaries("cu_seqlens", cu_seqlens, device)
-        batch = cu_seqlens.shape[0] - 1
-        longest = 0 if max_seqlen is None else checks.count("max_seqlen", max_seqlen)
+        batch = checks.boundaries("cu_seqlens", cu_seqlens, device)
+        # It only lets tables that are too short be refused, which is not worth waiting for a GPU.
+        is_known = isinstance(max_seqlen, int) and not torch.compiler.is_compiling()
+        longest = checks.count(plan, "max_seqlen", max_seqlen) if is_known else 0
 
-    if isinstance(seqlen_offsets, Tensor):
-        checks.tensor("seqlen_offsets", seqlen_offsets, (torch.int32, torch.int64), device)
-        offsets, offset = checks.indices("seqlen_offsets", seqlen_offsets.int(), batch, device), 0
+    offsets, offset = None, 0
+    if isinstance(seqlen_offsets, checks.TENSORS):
+        offsets = seqlen_offsets
+        checks.tensor("seqlen_offsets", offsets, (torch.int32, torch.int64), device)
+        if offsets.shape != (batch,):
+            raise checks.wrong_shape("seqlen_offsets", offsets, (batch,))
     else:
-        offsets, offset = None, checks.count("seqlen_offsets", seqlen_offsets)
+        offset = checks.count(plan, "seqlen_offsets", seqlen_offsets)
     check_tables("cos", cos, "sin", sin, x, longest + offset)
 
-    if inplace:
-        checks.writable("x", x)
-    out = x if inplace else torch.empty_like(x, memory_format=torch.contiguous_format)
-    _rotary(out, None if inplace else x, cos, sin, offsets, cu_seqlens, offset, bool(interleaved))
+    out, source = (x, None) if inplace else (plan.new(x), x)
+    _rotary(plan, out, source, cos, sin, offsets, cu_seqlens, offset, bool(interleaved))
     return out
 
 
@@ -72,45 +78,22 @@ def check_tables(
         raise checks.wrong_shape(sin_name, sin, f"{tuple(shape)}, like {cos_name}")
 
 
-@register_op(mutates=("out",))
+@op(mutates=("x",))
 def _rotary(
-    out: Tensor,
-    x: Tensor | None,
+    plan: Plan,
+    x: Tensor,
+    source: Tensor | None,
     cos: Tensor,
     sin: Tensor,
-    offsets: Tensor | None,
+    seqlen_offsets: Tensor | None,
     cu_seqlens: Tensor | None,
     offset: int,
     interleaved: bool,
 ) -> None:
-    if kernels.serves(out):
-        kernels.call("rotary", "rotary", out, x, cos, sin, offsets, cu_seqlens, offset, interleaved)
-        return
-
-    tokens = torch.arange(out.shape[-3], device=out.device)
-    batch = len(out) if cu_seqlens is None else len(cu_seqlens) - 1
-    starts = tokens.new_full((batch,), offset) + (0 if offsets is None else offsets)
-    if cu_seqlens is None:
-        positions = starts[:, None] + tokens
+    """Write `source` to `x`, turned. Without a source, turn `x` in place."""
+    if kernels.serves(x):
+        indices = plan.contiguous(seqlen_offsets), plan.contiguous(cu_seqlens)
+        plan.launch("rotary", "rotary", Packet(x, source, cos, sin, *indices, offset, interleaved))
     else:
-        sequences = torch.searchsorted(cu_seqlens.long(), tokens, right=True) - 1
-        inside = (sequences >= 0) & (sequences < batch)
-        positions = torch.full_like(tokens, -1)
-        positions[inside] = tokens[inside] + (starts - cu_seqlens[:-1])[sequences[inside]]
-    out.copy_(turn(out if x is None else x, cos, sin, positions, interleaved))
-
-
-def turn(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """The PyTorch path, in float32 or better. A position outside the tables turns nothing."""
-    pairs = cos.shape[1]
-    first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
-    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    result = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
-
-    known = (positions >= 0) & (positions < len(cos))
-    rows = result[known]
-    c, s = (table[positions[known], None].to(result.dtype) for table in (cos, sin))
-    a, b = rows[..., first], rows[..., second]
-    rows[..., first], rows[..., second] = a * c - b * s, a * s + b * c
-    result[known] = rows
-    return result
+        indices = seqlen_offsets, cu_seqlens
+        plan.run(torch_path.rotary, x, source, cos, sin, *indices, offset, interleaved)

@@ -1,11 +1,13 @@
 """Tensors with any leading dimensions, as the matrices that the quantisation kernels take."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmkern.ops import checks
+from llmkern.ops.plan import Plan, view
 from llmkern.runtime.errors import ArgumentError
 
 MAX_EXTENT = 1 << 30  # The kernels count rows and columns in 32 bits, tile overhang included.
@@ -15,24 +17,27 @@ def count(tensor: Tensor) -> int:
     return math.prod(tensor.shape[:-1])
 
 
-def matrix(tensor: Tensor) -> Tensor:
-    """`tensor` with its leading dimensions flattened: a view if there is one."""
-    return tensor if tensor.ndim == 2 else tensor.reshape(count(tensor), tensor.shape[-1])
+def matrix(operand: Any) -> Any:
+    """A view of `operand` with its leading dimensions flattened and dense rows, or None."""
+    *leading, (columns, column_stride) = zip(operand.shape, operand.strides, strict=True)
+    leading = [dimension for dimension in leading if dimension[0] > 1]
+    rows, row_stride = 1, leading[-1][1] if leading else columns
+    for size, stride in reversed(leading):
+        if stride != rows * row_stride:
+            return None
+        rows *= size
+    dense = column_stride == 1 or columns < 2
+    return view(operand, (rows, columns), (row_stride, 1)) if dense else None
 
 
-def destination(out: Tensor) -> Tensor:
-    """A matrix of dense rows to write `out`'s values to. Pass it to `deliver` afterwards."""
-    rows = matrix(out)
-    return rows if rows.stride(1) == 1 else rows.new_empty(rows.shape)
+def destination(plan: Plan, out: Tensor) -> Any:
+    """`out`, or a tensor to write in its place if it is no `matrix`. Then call `deliver`."""
+    return out if matrix(out) else plan.new(out)
 
 
-def deliver(rows: Tensor, out: Tensor) -> None:
-    if rows is not out and rows.data_ptr() != out.data_ptr():
-        out.copy_(rows.view(out.shape))
-
-
-def dense(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()
+def deliver(plan: Plan, result: Tensor, out: Tensor) -> None:
+    if result is not out:
+        plan.run(Tensor.copy_, out, result)
 
 
 def check_extents(name: str, *extents: int) -> None:

@@ -1,19 +1,25 @@
 """The product of FP8 or INT8 matrices, with its scales and bias."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from llmkern._C import kernels
-from llmkern.ops import checks, rows, scaled_mm_cpu
+from llmkern.ops import checks, rows
+from llmkern.ops.plan import Plan, Planner, function, op, view
 from llmkern.ops.quantize import QUANTIZED_DTYPES
-from llmkern.runtime.errors import ArgumentError, LaunchError
-from llmkern.runtime.registry import register_op
+from llmkern.ops.torch_path import scaled_mm as torch_path
+from llmkern.runtime.errors import ArgumentError
+from llmkern.runtime.packet import Packet
 
 _ALIGNMENT = 16  # Of K and of every row's address, for cp.async and TMA.
 _INT8_DEPTH = 1 << 17  # This many products of -128 and -128 overflow the tensor cores' int32.
 
 
+@function
 def scaled_mm(
+    plan: Planner,
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
@@ -65,12 +71,8 @@ def scaled_mm(
             f"azp and azp_adj are for torch.int8, but a is {a.dtype}.", fix="Leave them out."
         )
 
-    shape = (*a.shape[:-1], b.shape[1])
-    if out is None:
-        out = a.new_empty(shape, dtype=out_dtype)
-    else:
-        checks.output("out", out, shape, out_dtype, device)
-    _scaled_mm(a, b, out, scale_a, scale_b, bias, azp, azp_adj, bool(use_fast_accum))
+    out = checks.output(plan, out, a, (*a.shape[:-1], b.shape[1]), out_dtype)
+    _scaled_mm(plan, a, b, out, scale_a, scale_b, bias, azp, azp_adj, bool(use_fast_accum))
     return out
 
 
@@ -92,8 +94,9 @@ def _wrong_out_dtype(dtype: object) -> ArgumentError:
     )
 
 
-@register_op(mutates=("out",))
+@op(mutates=("out",))
 def _scaled_mm(
+    plan: Plan,
     a: Tensor,
     b: Tensor,
     out: Tensor,
@@ -107,49 +110,54 @@ def _scaled_mm(
     if out.numel() == 0:
         return
     rows.check_extents("The product", rows.count(a), *b.shape)
-    a, result = rows.matrix(a), rows.destination(out)
     if azp is not None and azp_adj is None:
-        azp_adj = b.sum(0, dtype=torch.int32)
-    if kernels.serves(a):
-        _launch(a, b, result, (scale_a, scale_b, bias, azp, azp_adj), use_fast_accum)
-    else:
-        scaled_mm_cpu.scaled_mm(a, b, result, scale_a, scale_b, bias, azp, azp_adj)
-    rows.deliver(result, out)
-
-
-def _launch(
-    a: Tensor, b: Tensor, out: Tensor, vectors: tuple[Tensor | None, ...], use_fast_accum: bool
-) -> None:
+        azp_adj = plan.new(b, b.shape[1:], torch.int32)
+        plan.run(_sum_columns, azp_adj, b)
+    vectors = scale_a, scale_b, bias, azp, azp_adj
+    if not kernels.serves(a):
+        plan.run(torch_path.scaled_mm, a, b, out, *vectors)
+        return
     if out.dtype == torch.float32:
         raise _wrong_out_dtype(out.dtype)
-    is_int8, depth = a.dtype == torch.int8, b.shape[0]
+
+    is_int8, (depth, channels) = a.dtype == torch.int8, b.shape
     splits = depth // (_INT8_DEPTH - _ALIGNMENT) + 1 if is_int8 else 1
     step = splits * _ALIGNMENT
     padded_depth = max(depth + -depth % step, step)
+    left = rows.matrix(a)
+    if not left or not _is_aligned(left, 1, padded_depth):
+        left = plan.new(a, (rows.count(a), padded_depth))
+        plan.run(_pad, left, a, -1)
+    right = b
+    if not _is_aligned(b, 0, padded_depth):
+        padded = plan.new(b, (channels, padded_depth))
+        plan.run(_pad, padded, b, 0)
+        right = view(padded, (padded_depth, channels), (1, padded_depth))
 
-    family = "scaled_mm_int8" if is_int8 else "scaled_mm_fp8"
-    operands = _aligned(a, 1, padded_depth), _aligned(b, 0, padded_depth)
-    try:
-        kernels.call(
-            family, family, *operands, out, *map(rows.dense, vectors), splits, use_fast_accum
-        )
-    except LaunchError as error:
-        gpu = torch.cuda.get_device_name(a.device) if a.is_cuda else "simulated"
-        raise LaunchError(
-            f"scaled_mm of {tuple(a.shape)} by {tuple(b.shape)}, from {a.dtype} to {out.dtype}, "
-            f"failed on {a.device} ({gpu}).\n  {error.message}",
-            fix=error.fix,
-        ) from None
+    result, family = rows.destination(plan, out), "scaled_mm_int8" if is_int8 else "scaled_mm_fp8"
+    packet = Packet(
+        left, right, rows.matrix(result), *map(plan.contiguous, vectors), splits, use_fast_accum
+    )
+    subject = f"scaled_mm of {a.shape} by {b.shape}, from {a.dtype} to {out.dtype},"
+    plan.launch(family, family, packet, subject)
+    rows.deliver(plan, result, out)
 
 
-def _aligned(operand: Tensor, k: int, depth: int) -> Tensor:
-    """`operand`, or a copy padded with zeros, whose dimension `k` is dense, aligned and `depth`."""
-    sizes, strides = operand.shape, operand.stride()
+def _is_aligned(matrix: Any, k: int, depth: int) -> bool:
+    """Whether its dimension `k` is dense, aligned and `depth` long."""
+    sizes, strides = matrix.shape, matrix.strides
     between = strides[1 - k] if sizes[1 - k] > 1 else depth
     is_dense = sizes[k] == depth and strides[k] == 1 and between >= depth
-    if is_dense and (between | operand.data_ptr()) % _ALIGNMENT == 0:
-        return operand
-    padded = operand.new_empty(sizes[1 - k], depth, dtype=torch.uint8)
-    padded[:, : sizes[k]] = operand.view(torch.uint8).movedim(k, 1)
-    padded[:, sizes[k] :] = 0
-    return padded.movedim(1, k)
+    return bool(is_dense and matrix.aligned and between % _ALIGNMENT == 0)
+
+
+def _pad(padded: Tensor, operand: Tensor, k: int) -> None:
+    """Copy each line along dimension `k` into a row of `padded`, and fill that up with zeros."""
+    lines = operand.view(torch.uint8).movedim(k, -1)
+    padded = padded.view(torch.uint8).view(*lines.shape[:-1], -1)
+    padded[..., : lines.shape[-1]] = lines
+    padded[..., lines.shape[-1] :] = 0
+
+
+def _sum_columns(sums: Tensor, b: Tensor) -> None:
+    torch.sum(b, 0, dtype=torch.int32, out=sums)

@@ -5,9 +5,9 @@ import struct
 from collections.abc import Callable
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
 from .errors import ArgumentError, InstallError, LaunchError
-from .packet import Tensor
 
 CONVENTION = 1  # As `llmkern_convention` in csrc/common/entry.cpp returns it.
 
@@ -56,7 +56,7 @@ class Library:
         device: int,
         stream: int,
         arguments: bytes,
-        allocate: Callable[[int], Tensor],
+        allocate: Callable[[int], Any],
     ) -> None:
         """Enqueue `op` with packed arguments. If it wants scratch, `allocate` gets the bytes."""
         packet = _HEADER(self.ops[op], device, stream) + arguments

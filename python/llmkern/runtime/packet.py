@@ -1,110 +1,73 @@
 """An op's arguments as the words that `llmkern/op.h` describes."""
 
-import struct
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Protocol
+from struct import Struct
+from struct import error as TooLarge
+from typing import Any
 
 from .errors import ArgumentError
-
-
-class Tensor(Protocol):
-    """As much of a torch tensor as crosses into a library."""
-
-    @property
-    def dtype(self) -> object: ...
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    def stride(self) -> tuple[int, ...]: ...
-    def data_ptr(self) -> int: ...
-
-
-Argument = Tensor | int | float | None
+from .operands import Operand
 
 _ABSENT, _INTEGER, _REAL, _TENSOR = range(4)
 _DTYPES = (  # In the order of llmkern::Dtype.
     *("bool", "uint8", "int8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
 )
+_word, _integer, _real = Struct("q").pack, Struct("qq").pack, Struct("qd").pack
+_NONE = _word(_ABSENT)
 
 
-class _TensorHeaders(dict[object, int]):
-    def __missing__(self, dtype: object) -> int:
-        name = str(dtype).removeprefix("torch.")
-        if name not in _DTYPES:
+class Packet:
+    """Operands, numbers and None, packed. Only the tensors' addresses are still to be filled in."""
+
+    __slots__ = "_gaps", "_words"
+
+    def __init__(self, *arguments: Any) -> None:
+        body = bytearray(_word(len(arguments)))
+        gaps = []  # A word, and the index of the tensor whose address it takes.
+        try:
+            for argument in arguments:
+                if argument is None:
+                    body += _NONE
+                elif type(argument) is Operand:
+                    gaps.append((len(body) // 8 + 1, argument.index))
+                    body += argument.packed or _pack(argument)
+                elif isinstance(argument, int):
+                    body += _integer(_INTEGER, argument)
+                elif isinstance(argument, float):
+                    body += _real(_REAL, argument)
+                else:
+                    raise TypeError
+        except (TooLarge, TypeError):
+            position = [each is argument for each in arguments].index(True) + 1
+            found = argument if isinstance(argument, int) else f"a {type(argument).__name__}"
             raise ArgumentError(
-                f"A kernel cannot take a tensor of {dtype}.",
-                fix=f"Convert it to one of {', '.join(_DTYPES)}.",
-            )
-        self[dtype] = _TENSOR | _DTYPES.index(name) << 8
-        return self[dtype]
+                f"The op's argument {position} is {found}.",
+                fix="Pass a tensor, None, a float, or an int of up to 64 bits.",
+            ) from None
+        self._words, self._gaps = array("q", body), gaps
+
+    def fill(self, addresses: Sequence[int]) -> bytes:
+        words = self._words[:]
+        for word, index in self._gaps:
+            words[word] = addresses[index]
+        return words.tobytes()
 
 
-_TENSOR_HEADERS = _TensorHeaders()
-
-
-class _Kinds(dict[type, int]):
-    """Looking a type up here takes less time than `isinstance` takes to say no."""
-
-    def __missing__(self, of: type) -> int:
-        self[of] = _INTEGER if issubclass(of, int) else _REAL if issubclass(of, float) else _TENSOR
-        return self[of]
-
-
-_KINDS = _Kinds()
+def _pack(operand: Operand) -> bytes:
+    header, pack = _format(operand.dtype, len(operand.shape))
+    operand.packed = pack(header, 0, *operand.shape, *operand.strides)
+    return operand.packed
 
 
 @cache
-def _packer(words: int, reals: tuple[int, ...]) -> Callable[..., bytes]:
-    return struct.Struct("".join("d" if word in reals else "q" for word in range(words))).pack
-
-
-def _pack(arguments: Sequence[Any]) -> bytes:
-    words: list[int | float] = [len(arguments)]
-    reals: tuple[int, ...] = ()  # Which of the words are.
-    for argument in arguments:
-        if argument is None:
-            words.append(_ABSENT)
-        elif (kind := _KINDS[type(argument)]) == _TENSOR:
-            strides = argument.stride()
-            words.append(_TENSOR_HEADERS[argument.dtype] | len(strides) << 16)
-            words.append(argument.data_ptr())
-            words += argument.shape
-            words += strides
-        else:
-            words.append(kind)
-            if kind == _REAL:
-                reals += (len(words),)
-            words.append(argument)
-    return _packer(len(words), reals)(*words)
-
-
-def pack(op: str, arguments: Sequence[Argument]) -> bytes:
-    try:
-        return _pack(arguments)
-    except (AttributeError, struct.error) as error:
+def _format(dtype: object, ndim: int) -> tuple[int, Callable[..., bytes]]:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
         raise ArgumentError(
-            f"{op}: {next(_misfits(arguments))}",
-            fix="Pass a tensor, None, a float, or an int of up to 64 bits.",
-        ) from error
-
-
-def _misfits(arguments: Sequence[Argument]) -> Iterator[str]:
-    for position, argument in enumerate(arguments, 1):
-        try:
-            _pack([argument])
-        except struct.error:
-            yield f"argument {position} is {argument}"
-        except AttributeError:
-            yield f"argument {position} is a {type(argument).__name__}"
-
-
-def address_words(body: bytes) -> list[int]:
-    """Which words of packed arguments are tensors' addresses."""
-    words, found, word = memoryview(body).cast("q"), [], 1
-    while word < len(words):
-        header = words[word]
-        if header & 0xFF == _TENSOR:
-            found.append(word + 1)
-        word += 1 if header == _ABSENT else 2 + 2 * (header >> 16)
-    return found
+            f"A kernel cannot take a tensor of {dtype}.",
+            fix=f"Convert it to one of {', '.join(_DTYPES)}.",
+        )
+    return _TENSOR | _DTYPES.index(name) << 8 | ndim << 16, Struct(f"{2 + 2 * ndim}q").pack

@@ -1,16 +1,28 @@
-"""Makes a Python function an op that torch.compile, export and fake tensors can see."""
+"""Makes a Python function an op that behaves like one of torch's own."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
 from inspect import signature
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch import _C, Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .operands import SCALARS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_is_profiling = _C._autograd._profiler_enabled
 
 
 @cache  # A library's ops last only as long as it does.
@@ -18,51 +30,110 @@ def _library(namespace: str) -> Any:
     return torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
-def is_intercepted() -> bool:
-    """Whether a dispatch mode or torch.jit.trace wants to see each op."""
-    return bool(_len_torch_dispatch_stack() or _get_tracing_state())
+def needs_dispatcher(arguments: Iterable[Any]) -> bool:
+    """Whether anything in torch could tell if a call went straight to its function."""
+    if (
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_any_autocast_enabled()
+        or _is_tracing()
+        or _is_profiling()
+    ):
+        return True
+    records_gradients = torch.is_grad_enabled()
+    for value in arguments:
+        kind = type(value)
+        if kind in _PLAIN_TENSORS:
+            if value.is_meta or value.is_neg() or (records_gradients and value.requires_grad):
+                return True
+        elif kind not in SCALARS and not (
+            kind in (tuple, list) and SCALARS.issuperset(map(type, value))
+        ):
+            return True
+    return False
 
 
 def register_op(
-    *,
-    mutates: tuple[str, ...] = (),
-    fake: Callable[..., Any] = lambda *arguments: None,
-    parameters: type | None = None,
+    *, mutates: tuple[str, ...] = (), fake: Callable[..., Any] = lambda *arguments: None
 ) -> Callable[[_Function], _Function]:
     """Register a function as `torch.ops.<package>.<name>`, with its annotations as the schema.
 
     An op either writes to the arguments named in `mutates` and returns nothing, or returns new
     tensors and has a `fake` that allocates them alike. Its first parameter is a tensor, none has
-    a default, and all are passed by position. A function of `*arguments` that returns nothing can
-    take its `parameters` from the fields of a NamedTuple.
+    a default, and all are passed by position. `torch.library.register_autograd` and
+    `register_autocast` work on it. Without a gradient, a backward pass through it raises.
 
-    The dispatcher takes microseconds to box the arguments, so a call that nothing traces goes
+    The dispatcher takes microseconds to box the arguments, so a call that does not need it goes
     straight to the function.
     """
 
     def register(function: _Function) -> _Function:
         namespace, name = function.__module__.partition(".")[0], function.__name__.lstrip("_")
-        library = _library(namespace)
-        if parameters is not None:
-            function.__dict__["__signature__"] = signature(parameters).replace(
-                return_annotation=None
-            )
+        full_name, library = f"{namespace}::{name}", _library(namespace)
+        positions = [i for i, each in enumerate(signature(function).parameters) if each in mutates]
+
+        def written(arguments: tuple[Any, ...]) -> list[Tensor]:
+            found: list[Tensor] = []
+            for position in positions:
+                if (value := arguments[position]) is not None:
+                    found += value if isinstance(value, (list, tuple)) else [value]
+            return found
+
+        def run(*arguments: Any) -> Any:
+            if positions:
+                increment_version(written(arguments))
+            return function(*arguments)
+
         schema = torch.library.infer_schema(function, mutates_args=mutates, op_name=name)
         library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
+        library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(full_name, fake, lib=library)
         dispatch = getattr(getattr(torch.ops, namespace), name).default
 
+        @wraps(function)
         def call(*arguments: Any) -> Any:
-            if (
-                is_compiling()
-                or type(arguments[0]) is not Tensor
-                or arguments[0].is_meta
-                or is_intercepted()
-            ):
+            if is_compiling():
                 return dispatch(*arguments)
-            return function(*arguments)
+            if not needs_dispatcher(arguments):
+                return run(*arguments)
+            targets = written(arguments)
+            increment_version(targets)  # `run` may only get what a subclass wraps.
+            if not torch.is_grad_enabled() or not _C._any_requires_grad(*arguments):
+                return dispatch(*arguments)
+            if _C._dispatch_has_kernel_for_dispatch_key(full_name, "Autograd"):
+                return dispatch(*arguments)
+
+            sources = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+            for target in targets:
+                _NoGradient.attach(full_name, target, sources)
+            with torch.no_grad():
+                result = dispatch(*arguments)
+            return tree_map_only(
+                Tensor, lambda x: _NoGradient.attach(full_name, x, sources), result
+            )
 
         return cast(_Function, call)
 
     return register
+
+
+class _NoGradient(torch.autograd.Function):
+    """Left alone, torch would warn in the backward pass, and go on with a wrong gradient."""
+
+    @classmethod
+    def attach(cls, op: str, result: Tensor, sources: list[Tensor]) -> Any:
+        return cls.apply(result, op, *sources)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, op: str, *sources: Tensor) -> Tensor:
+        ctx.op = op
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError(
+            f"{ctx.op} has no gradient.\nFix: Give it one with torch.library.register_autograd, "
+            "or detach its arguments."
+        )

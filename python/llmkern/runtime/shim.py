@@ -1,27 +1,14 @@
 """The bridge from torch tensors to the variant that fits their device."""
 
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from . import simulation, torch_builds
 from .installed import Installed
 from .loader import Loader, Support
-from .packet import Argument, pack
-
-
-@dataclass
-class Recording:
-    """What a function has done so far, for it to be replayed."""
-
-    launches: list[tuple[str, str, bytes]] = field(default_factory=list)  # Kernel, op, arguments.
-    allocations: list[torch.Tensor] = field(default_factory=list)
-
-
-recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+from .operands import describe
+from .packet import Packet
 
 
 class Shim:
@@ -51,23 +38,21 @@ class Shim:
         """Whether `tensor` goes to a kernel. If not, it takes the op's PyTorch path."""
         return tensor.is_cuda or simulation.active is not None
 
-    def call(self, kernel: str, op: str, first: torch.Tensor, *rest: Argument) -> None:
+    def call(
+        self, kernel: str, op: str, first: torch.Tensor, *rest: torch.Tensor | float | None
+    ) -> None:
         """Run `op` of the family `kernel` on the device of `first`, on its current stream."""
-        arguments = first, *rest
-        body = pack(op, arguments)
-        self.send(kernel, op, body, arguments)
-        if recorded := recording.get():
-            recorded.launches.append((kernel, op, body))
+        described, tensors, addresses = describe((first, *rest))
+        self.send(kernel, op, Packet(*described).fill(addresses), tensors)
 
-    def send(self, kernel: str, op: str, body: bytes, arguments: Sequence[Any]) -> None:
-        """Like `call`, for packed arguments. `arguments` has their tensors, and begins with one."""
-        first: torch.Tensor = arguments[0]
-        tensors: list[Any] = []
+    def send(self, kernel: str, op: str, body: bytes, tensors: list[torch.Tensor]) -> None:
+        """Like `call`, for packed arguments. Scratch memory is added to their `tensors`."""
+        first = tensors[0]
 
         def allocate(size: int) -> torch.Tensor:
             # torch reuses this memory only for later work on the same stream.
-            tensors.append(first.new_empty(size, dtype=torch.uint8))
-            return tensors[-1]  # type: ignore[no-any-return]
+            tensors.append(torch.empty(size, dtype=torch.uint8, device=first.device))
+            return tensors[-1]
 
         if first.is_cuda:
             device = first.get_device()
@@ -77,7 +62,6 @@ class Shim:
         else:
             assert simulation.active, "a tensor that `serves` refuses reached a kernel"
             library = self._simulated(simulation.active).library(kernel, 0)
-            tensors += (argument for argument in arguments if isinstance(argument, torch.Tensor))
             with simulation.active.lend(tensors):
                 library.call(op, 0, 0, body, allocate)
 

@@ -5,19 +5,18 @@ A wheel that carries an older copy of this package calls what it finds in the sl
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from .loader import Loader
-from .packet import Tensor
 
 
-class Simulation(Protocol):
+class Simulation(Hashable, Protocol):
     def loader(self, package: str) -> Loader:
         """A loader of `package`'s kernels, whose machine has the simulated GPU as device 0."""
 
-    def lend(self, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    def lend(self, tensors: Sequence[Any]) -> AbstractContextManager[None]:
         """Let kernels touch `tensors`, and raise on exit what went wrong meanwhile.
 
         The sequence grows when an op asks for scratch memory, so read it at each launch.

@@ -18,7 +18,6 @@ from llmkern.runtime import machine, simulation
 from llmkern.runtime.library import Library
 from llmkern.runtime.loader import Loader
 from llmkern.runtime.manifest import Variant
-from llmkern.runtime.packet import Tensor
 from llmkern.runtime.targets import CudaVersion, Target
 from llmkern.sim import cudart
 from llmkern.sim.counters import span
@@ -95,7 +94,7 @@ class _Session:
         return self._loaders[package]
 
     @contextmanager
-    def lend(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def lend(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         with _ONE_CALL_AT_A_TIME:
             call = cudart.Cudart.call = cudart.Call(self._gpu, lambda: map(span, tensors))
             try:

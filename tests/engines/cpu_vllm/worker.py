@@ -9,7 +9,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import llmkern
 from cpu_vllm import bookkeeping
-from llmkern.ops import scaled_mm_cpu
+from llmkern.ops.torch_path import scaled_mm
 
 
 class Worker(CPUWorker):
@@ -23,7 +23,7 @@ class Worker(CPUWorker):
         for module, name in (
             (llmkern, "flash_attn_varlen_func"),
             (llmkern, "write_kv_cache"),
-            (scaled_mm_cpu, "scaled_mm"),
+            (scaled_mm, "scaled_mm"),
         ):
             setattr(module, name, self._counting(name, getattr(module, name)))
         super().__init__(*arguments, **options)

@@ -26,7 +26,8 @@ class ScaledLinear(nn.Module):
         inputs = layer.quantization_scheme.input_activations
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.weight_dtype = layer.weight.dtype
-        self.per_token = inputs.strategy == "token"
+        # A static scale comes back for each token, so that one token's overflow spoils no other.
+        self.per_token = inputs.strategy == "token" or not inputs.dynamic
         self.bias = layer.bias
 
         # Held as integers, because `model.to(dtype)` converts every floating-point tensor.

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmkern.ops import checks, kv_layout, limits
-from llmkern.ops.attention.backends import KERNELS
+from llmkern.ops.attention.backends import BACKENDS
 from llmkern.ops.attention.problem import Problem
-from llmkern.ops.replay import fresh
+from llmkern.ops.plan import Planner
 from llmkern.runtime.errors import ArgumentError
 
 Window = Sequence[int | None] | None
 _INTEGER = int, Integral, torch.SymInt
-_NUMBER = float, Real, torch.SymFloat, Tensor
+_NUMBER = float, Real, torch.SymFloat
 _PER_HEAD_DTYPES = (torch.float32, *checks.HALF_DTYPES)
 
 
@@ -53,6 +54,7 @@ def refuse_dropout(dropout_p: float) -> None:
 
 
 def make_problem(
+    plan: Planner,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -68,7 +70,7 @@ def make_problem(
     cache_leftpad: Tensor | None = None,
     block_table: Tensor | None = None,
     out: Tensor | None,
-    lse: bool,
+    lse: tuple[int, ...] | None,
     softmax_scale: float | None,
     causal: bool,
     window_size: Window,
@@ -83,19 +85,27 @@ def make_problem(
     num_splits: int,
     backend: str | None,
 ) -> Problem:
-    """Check the options and allocate the results. The operands and lengths are checked already."""
+    """Check the options and allocate the results. The operands and lengths are checked already.
+
+    `lse` is the shape of the log-sum-exp, if one is wanted.
+    """
     shape, device = q.shape, q.device
     heads = shape[-2]
-    if backend is not None and backend not in KERNELS:
-        raise ArgumentError(f"backend must be None or one of {list(KERNELS)}, but is {backend!r}.")
+    if backend is not None and backend not in BACKENDS:
+        raise ArgumentError(f"backend must be None or one of {list(BACKENDS)}, but is {backend!r}.")
+    num_splits = checks.integer(plan, "num_splits", num_splits)
     if not 0 <= num_splits <= limits.MAX_SPLITS:
         raise ArgumentError(
             f"num_splits must be from 0 to {limits.MAX_SPLITS}, but is {num_splits}.",
             fix="Pass 0, which splits as much as helps.",
         )
-    if softmax_scale is not None and not isinstance(softmax_scale, _NUMBER):
-        raise ArgumentError(f"softmax_scale must be a number or None, but is {softmax_scale!r}.")
-    if softcap is not None and not 0 <= softcap < math.inf:
+    scale = (
+        shape[-1] ** -0.5
+        if softmax_scale is None
+        else _number(plan, "softmax_scale", softmax_scale)
+    )
+    softcap = 0.0 if softcap is None else _number(plan, "softcap", softcap)
+    if not 0 <= softcap < math.inf:
         raise ArgumentError(f"softcap must be positive, or 0 for none, but is {softcap}.")
     left, right = _window(window_size)
 
@@ -106,24 +116,20 @@ def make_problem(
         if sinks.shape != (heads,):
             raise checks.wrong_shape("sinks", sinks, (heads,))
     if bidirectional_ranges is not None:
-        bidirectional_ranges = _ranges(bidirectional_ranges, batch, device)
+        _check_ranges(bidirectional_ranges, batch, device)
+    sparse_block_size = checks.integer(plan, "sparse_block_size", sparse_block_size)
     if block_mask is not None:
-        longest = max(max_seqlen_q, max_seqlen_k)
-        _check_block_mask(block_mask, sparse_block_size, batch, q, longest, max_seqlen_k)
+        _check_block_mask(block_mask, sparse_block_size, batch, q)
     if k_scale is not None or v_scale is not None:
-        k_scale = kv_layout.scale("k_scale", k_scale, k, batch)
-        v_scale = kv_layout.scale("v_scale", v_scale, v, batch)
+        k_scale = kv_layout.scale(plan, "k_scale", k_scale, k, batch)
+        v_scale = kv_layout.scale(plan, "v_scale", v_scale, v, batch)
 
-    if out is None:
-        out = fresh(torch.empty_like(q, memory_format=torch.contiguous_format))
-    else:
-        checks.output("out", out, shape, q.dtype, device)
     return Problem(
         q,
         k,
         v,
-        out,
-        fresh(q.new_empty((*shape[:-3], heads, shape[-3]), dtype=torch.float32)) if lse else None,
+        checks.output(plan, out, q),
+        None if lse is None else plan.new(q, lse, torch.float32),
         cu_seqlens_q,
         cu_seqlens_k,
         seqused_k,
@@ -139,8 +145,8 @@ def make_problem(
         seqlen_k,
         max_seqlen_q,
         max_seqlen_k,
-        shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale),
-        float(softcap or 0),
+        scale,
+        softcap,
         left,
         0 if causal else right,
         sparse_block_size,
@@ -149,28 +155,36 @@ def make_problem(
     )
 
 
+def _number(plan: Planner, name: str, value: Any) -> float:
+    if isinstance(value, _NUMBER):
+        return float(value)
+    if isinstance(value, checks.TENSORS):
+        return float(plan.read(value))
+    raise ArgumentError(f"{name} must be a number or None, but is {value!r}.")
+
+
 def _window(window_size: Window) -> tuple[int, int]:
     if window_size is None:
         return -1, -1
     if isinstance(window_size, (tuple, list)) and len(window_size) == 2:
         left, right = window_size
         left, right = -1 if left is None else left, -1 if right is None else right
-        if isinstance(left, _INTEGER) and isinstance(right, _INTEGER):
+        integers = isinstance(left, _INTEGER) and isinstance(right, _INTEGER)
+        if integers and left >= -1 and right >= -1:
             return int(left), int(right)
     raise ArgumentError(
-        f"window_size must be two integers (left, right), but is {window_size!r}.",
-        fix="For a sliding window of w tokens, pass (w - 1, 0).",
+        f"window_size must be two integers (left, right) from -1 up, but is {window_size!r}.",
+        fix="-1 is no bound. For a sliding window of w tokens, pass (w - 1, 0).",
     )
 
 
-def _ranges(ranges: Tensor, batch: int, device: torch.device) -> Tensor:
+def _check_ranges(ranges: Tensor, batch: int, device: torch.device) -> None:
     checks.tensor("bidirectional_ranges", ranges, (torch.int32,), device)
     if ranges.ndim != 3 or ranges.shape[0] != batch or ranges.shape[2] != 2:
         raise checks.wrong_shape("bidirectional_ranges", ranges, f"({batch}, ranges, 2)")
-    return ranges.contiguous()
 
 
-def _check_block_mask(mask: Tensor, size: int, batch: int, q: Tensor, rows: int, keys: int) -> None:
+def _check_block_mask(mask: Tensor, size: int, batch: int, q: Tensor) -> None:
     if not 0 < size <= limits.MAX_SPARSE_BLOCK or size % limits.SPARSE_BLOCK_MULTIPLE:
         raise ArgumentError(
             f"sparse_block_size must be a multiple of {limits.SPARSE_BLOCK_MULTIPLE} up to "
@@ -182,10 +196,22 @@ def _check_block_mask(mask: Tensor, size: int, batch: int, q: Tensor, rows: int,
     checks.broadcasts(
         "block_mask", mask, (torch.bool,), q.device, (batch, q.shape[-2], *mask.shape[-2:])
     )
-    if mask.shape[-2] * size < rows or mask.shape[-1] * size < keys:
+
+
+def check_maxima(problem: Problem) -> None:
+    """The op checks these, since a compiled graph may compute them and then cannot be asked."""
+    queries, keys = problem.max_seqlen_q, problem.max_seqlen_k
+    if queries < 0 or keys < 0:
+        raise ArgumentError(
+            f"max_seqlen_q and max_seqlen_k must not be negative, but are {queries} and {keys}."
+        )
+    mask, size = problem.block_mask, problem.sparse_block_size
+    if mask is not None and (
+        mask.shape[-2] * size < max(queries, keys) or mask.shape[-1] * size < keys
+    ):
         raise ArgumentError(
             f"block_mask has {mask.shape[-2]} by {mask.shape[-1]} blocks of {size} tokens, but "
-            f"queries may reach position {rows} and keys {keys}.",
+            f"queries may reach position {max(queries, keys)} and keys {keys}.",
             fix="Make it for the longest sequence that the cache or block table can hold. Its rows "
             "are positions in the sequence, in decoding too.",
         )

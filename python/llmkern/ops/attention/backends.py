@@ -1,24 +1,49 @@
-"""Which kernels an attention call gets, as a pure function of its shapes, options and GPU."""
+"""The attention backends, and which of them a call gets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+from llmkern._C import kernels
 from llmkern.ops.attention.problem import Problem
 from llmkern.runtime.errors import KernelUnavailableError
 from llmkern.runtime.loader import Support
-
-# For each backend, its kernel family and its op.
-KERNELS = {
-    "fa2": ("fa2", "fa2"),
-    "fa3": ("fa3", "fa3"),
-    "decode": ("paged_attention", "decode"),
-}
 
 _ALL = 1 << 30  # More queries than any sequence can have.
 _WARP_ROWS = 16  # A row is one query of one head. These are the sizes of the kernels' tiles.
 _MIXED_ROWS = 32
 _BLOCK_ROWS = 64
 _FEW_TILES = 48  # Under half the multiprocessors of a datacentre GPU.
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An op of the same name, which takes the arguments of `inputs.cuh`."""
+
+    family: str  # The kernel family that holds it.
+    lacks: Callable[[Problem], list[str]] = lambda problem: []  # Options that no GPU can give it.
+    half_tile: int = 0  # Sequences with no more rows than this are left to the next backend.
+
+
+def _beyond_fa3(problem: Problem) -> list[str]:
+    k, v = problem.k, problem.v
+    options = []
+    if k.dtype != problem.q.dtype:
+        options.append("an FP8 cache")
+    if problem.block_mask is not None:
+        options.append("a block_mask")
+    if not (k.stride()[-3] and v.stride()[-3]) and k.shape[-3] > 1 and k.numel():
+        options.append("k or v with a stride of 0 between tokens")
+    return options
+
+
+BACKENDS = {
+    "fa2": Backend("fa2"),
+    "fa3": Backend("fa3", _beyond_fa3, half_tile=_BLOCK_ROWS),
+    "decode": Backend("paged_attention"),
+}
+# Sequences with many queries get the first of these that takes them, or else the general one.
+_PREFERRED, _GENERAL = ("fa3",), "fa2"
 
 
 @dataclass(frozen=True)
@@ -33,11 +58,9 @@ class Choice:
         return f"{' and '.join(self.kernels)}: {self.reason}"
 
 
-def choose(problem: Problem, fa3: Support) -> Choice:
-    """`fa3` says whether that family can run on the problem's device."""
+def choose(problem: Problem) -> Choice:
     if problem.backend is not None:
-        if problem.backend == "fa3":
-            _require_fa3(problem, fa3)
+        _require(problem.backend, problem)
         return _REQUESTED[problem.backend]
 
     group = problem.group
@@ -54,53 +77,58 @@ def choose(problem: Problem, fa3: Support) -> Choice:
         if keys >= 2048 and tiles <= _FEW_TILES and problem.num_splits != 1:
             return _FEW_TILES_OF_QUERIES
 
-    prefill = _prefill(problem, fa3)
+    prefill = _prefill(problem)
     if _may_hold_decodes(problem):
-        short = max(_MIXED_ROWS // group, 1)
-        reason = f"{prefill.reason}, and sequences of up to {short} queries decode"
-        return Choice((*prefill.kernels, "decode"), reason, short)
+        return _with_decode(prefill.kernels, prefill.reason, max(_MIXED_ROWS // group, 1))
     return prefill
 
 
-def _prefill(problem: Problem, fa3: Support) -> Choice:
+def _prefill(problem: Problem) -> Choice:
     """The kernel for sequences with many queries."""
-    if not fa3:
-        return _fa2_because(fa3.error.message if fa3.error else fa3.reason)
-    if options := _options_beyond_fa3(problem):
-        return _fa2_because(options)
-    if problem.max_seqlen_q * problem.group <= _BLOCK_ROWS:
-        return _SHORT_SEQUENCES
-    return _HOPPER
+    obstacle = ""
+    for name in _PREFERRED:
+        if not (support := _support(name, problem)):
+            obstacle = support.error.message if support.error else support.reason
+        elif lacking := _lacking(name, problem):
+            obstacle = lacking
+        elif problem.max_seqlen_q * problem.group <= BACKENDS[name].half_tile:
+            obstacle = f"the sequences would leave half of {name}'s tiles empty"
+        else:
+            return _for_many_queries(name, "and", f"{name} is written for this GPU")
+    return _for_many_queries(_GENERAL, "but", obstacle)
 
 
 @cache
-def _fa2_because(obstacle: str) -> Choice:
-    return Choice(("fa2",), f"{_MANY_QUERIES}, but {obstacle.removesuffix('.')}")
+def _for_many_queries(name: str, joint: str, remark: str) -> Choice:
+    return Choice((name,), f"there are many queries, {joint} {remark.removesuffix('.')}")
 
 
-def _options_beyond_fa3(problem: Problem) -> str:
-    """What fa3 cannot do for this problem on any GPU, or nothing."""
-    k, v = problem.k, problem.v
-    options = []
-    if k.dtype != problem.q.dtype:
-        options.append("an FP8 cache")
-    if not (k.stride(-3) and v.stride(-3)) and k.shape[-3] > 1 and k.numel():
-        options.append("k or v with a stride of 0 between tokens")
-    return f"fa3 does not take {', or '.join(options)}" if options else ""
+@cache
+def _with_decode(prefill: tuple[str, ...], reason: str, short: int) -> Choice:
+    reason = f"{reason}, and sequences of up to {short} queries decode"
+    return Choice((*prefill, "decode"), reason, short)
 
 
-def _require_fa3(problem: Problem, fa3: Support) -> None:
+def _support(name: str, problem: Problem) -> Support:
+    return kernels.supports(BACKENDS[name].family, problem.q.device.index or 0)
+
+
+def _lacking(name: str, problem: Problem) -> str:
+    options = BACKENDS[name].lacks(problem)
+    return f"{name} does not take {', or '.join(options)}" if options else ""
+
+
+def _require(name: str, problem: Problem) -> None:
     """Raise one error with every reason: the GPU, the build and the options."""
-    options = _options_beyond_fa3(problem)
-    if options:
-        message = f"{fa3.error.message}\nBesides, {options}." if fa3.error else f"{options}."
+    error = _support(name, problem).error
+    if lacking := _lacking(name, problem):
         raise KernelUnavailableError(
-            message,
-            fix='Leave out backend="fa3" to use fa2 instead.',
-            code=fa3.error.code if fa3.error else "unsupported-option",
+            f"{error.message}\nBesides, {lacking}." if error else f"{lacking}.",
+            fix=f'Leave out backend="{name}" to use {_GENERAL} instead.',
+            code=error.code if error else "unsupported-option",
         )
-    if fa3.error:
-        raise type(fa3.error)(fa3.error.message, fix=fa3.error.fix, code=fa3.error.code)
+    if error:
+        raise type(error)(error.message, fix=error.fix, code=error.code)
 
 
 def _may_hold_decodes(problem: Problem) -> bool:
@@ -112,13 +140,12 @@ def _may_hold_decodes(problem: Problem) -> bool:
 
 _REQUESTED = {
     backend: Choice((backend,), f'backend="{backend}" asks for it', _ALL * (backend == "decode"))
-    for backend in KERNELS
+    for backend in BACKENDS
 }
 _SPLITS_REQUESTED = Choice(("decode",), "num_splits asks for the keys to be split", _ALL)
-_FEW_QUERIES = Choice(("decode",), "with so few queries, reading the keys takes the time", _ALL)
+_FEW_QUERIES = Choice(
+    ("decode",), "with so few queries, a prefill's tiles would be mostly empty", _ALL
+)
 _FEW_TILES_OF_QUERIES = Choice(
     ("decode",), "the queries cannot fill the GPU unless their keys are split", _ALL
 )
-_MANY_QUERIES = "there are enough queries to fill the tensor cores"
-_HOPPER = Choice(("fa3",), f"{_MANY_QUERIES}, and Hopper's are fastest with fa3")
-_SHORT_SEQUENCES = Choice(("fa2",), "the sequences would leave half of fa3's tiles empty")

@@ -2,21 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from llmkern.ops import checks, kv_cache, kv_layout
 from llmkern.ops.attention.arguments import Window, check_operands, make_problem
 from llmkern.ops.attention.flash import run
-from llmkern.ops.attention.op import attention
 from llmkern.ops.kv_layout import BATCHED, PAGED
-from llmkern.ops.replay import fresh, replayed
+from llmkern.ops.plan import Planner, function
 from llmkern.ops.rotary import check_tables
 from llmkern.runtime.errors import ArgumentError
 
 
-@replayed
+@function
 def flash_attn_with_kvcache(
+    plan: Planner,
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -53,27 +52,28 @@ def flash_attn_with_kvcache(
     the call, `cache_leftpad` included. With the rotary tables, q and k are turned first.
     """
     check_operands(q, k_cache, v_cache, BATCHED, BATCHED if block_table is None else PAGED, True)
-    batch, queries, _, _ = q.shape
+    batch, queries, heads, _ = q.shape
     device = q.device
     capacity = k_cache.shape[1]
     if block_table is not None:
         if cache_batch_idx is not None or cache_leftpad is not None:
             raise ArgumentError("block_table cannot go with cache_batch_idx or cache_leftpad.")
-        block_table = kv_layout.block_table(block_table, batch, k_cache)
+        kv_layout.check_block_table(block_table, batch, k_cache)
         capacity *= block_table.shape[1]
     elif cache_batch_idx is not None:
-        cache_batch_idx = checks.indices("cache_batch_idx", cache_batch_idx, batch, device)
+        checks.indices("cache_batch_idx", cache_batch_idx, batch, device)
     elif k_cache.shape[0] < batch:
         raise checks.wrong_shape("k_cache", k_cache, f"({batch} or more, capacity, heads, dim)")
     if cache_leftpad is not None:
-        cache_leftpad = checks.indices("cache_leftpad", cache_leftpad, batch, device)
+        checks.indices("cache_leftpad", cache_leftpad, batch, device)
 
-    appended = _check_new_keys(q, k_cache, v_cache, k, v, cache_seqlens)
-    if isinstance(cache_seqlens, Tensor):
-        lengths, filled = checks.indices("cache_seqlens", cache_seqlens, batch, device), 0
-    else:
-        lengths = None
-        filled = capacity if cache_seqlens is None else checks.count("cache_seqlens", cache_seqlens)
+    appended = _check_new_keys(q, k_cache, k, v, cache_seqlens)
+    lengths, filled = None, capacity
+    if isinstance(cache_seqlens, checks.TENSORS):
+        lengths, filled = cache_seqlens, 0
+        checks.indices("cache_seqlens", lengths, batch, device)
+    elif cache_seqlens is not None:
+        filled = checks.count(plan, "cache_seqlens", cache_seqlens)
     if filled + appended > capacity:
         raise ArgumentError(
             f"cache_seqlens and k make {filled + appended} keys, but the cache holds {capacity}."
@@ -88,9 +88,10 @@ def flash_attn_with_kvcache(
                 fix="Turn q with apply_rotary_emb, and leave the tables out.",
             )
         check_tables("rotary_cos", rotary_cos, "rotary_sin", rotary_sin, q, longest)
-        turned = fresh(torch.empty_like(q, memory_format=torch.contiguous_format))
+        turned = plan.new(q)
 
     problem = make_problem(
+        plan,
         turned,
         k_cache,
         v_cache,
@@ -102,7 +103,7 @@ def flash_attn_with_kvcache(
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
         block_table=block_table,
-        lse=return_softmax_lse,
+        lse=(batch, heads, queries) if return_softmax_lse else None,
         out=out,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -124,14 +125,15 @@ def flash_attn_with_kvcache(
         turns = turned is not q
         rotary = q if turns else None, turned if turns else None, rotary_cos, rotary_sin
         advance = problem.window_left >= 0 or problem.window_right >= 0
-        kv_cache.cache_write(*tensors, *places, *rotary, filled, bool(rotary_interleaved), advance)
-    return run(problem)
+        kv_cache.cache_write(
+            plan, *tensors, *places, *rotary, filled, bool(rotary_interleaved), advance
+        )
+    return run(plan, problem)
 
 
 def _check_new_keys(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
     k: Tensor | None,
     v: Tensor | None,
     cache_seqlens: Tensor | int | None,
@@ -145,13 +147,12 @@ def _check_new_keys(
     _, _, heads, dim = k_cache.shape
     if shape[0] != q.shape[0] or shape[2] != heads or shape[3] != dim:
         raise checks.wrong_shape("k", k, f"({q.shape[0]}, new keys, {heads}, {dim})")
-    checks.writable("k_cache", k_cache)
-    checks.writable("v_cache", v_cache)
     return shape[1]
 
 
-@replayed
+@function
 def paged_attention(
+    plan: Planner,
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -180,21 +181,21 @@ def paged_attention(
     """
     check_operands(q, k_cache, v_cache, ("batch", "heads", "dim"), PAGED, True)
     batch = q.shape[0]
-    block_table = kv_layout.block_table(block_table, batch, k_cache)
-    if out is not None:
-        checks.output("out", out, q.shape, q.dtype, q.device)
+    kv_layout.check_block_table(block_table, batch, k_cache)
+    checks.indices("seq_lens", seq_lens, batch, q.device)
 
     problem = make_problem(
-        q.unsqueeze(1),
+        plan,
+        q,
         k_cache,
         v_cache,
         batch=batch,
         max_seqlen_q=1,
         max_seqlen_k=block_table.shape[1] * k_cache.shape[1],
-        seqused_k=checks.indices("seq_lens", seq_lens, batch, q.device),
+        seqused_k=seq_lens,
         block_table=block_table,
-        lse=return_softmax_lse,
-        out=None if out is None else out.unsqueeze(1),
+        lse=(batch, q.shape[1]) if return_softmax_lse else None,
+        out=out,
         softmax_scale=softmax_scale,
         causal=False,
         window_size=window_size,
@@ -209,6 +210,4 @@ def paged_attention(
         num_splits=num_splits,
         backend=backend,
     )
-    attention(*problem)
-    out = problem.out.squeeze(1) if out is None else out
-    return out if problem.lse is None else (out, problem.lse.squeeze(2))
+    return run(plan, problem)

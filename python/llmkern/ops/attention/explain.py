@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmkern._C import kernels
-from llmkern.ops.attention import backends, op
+from llmkern.ops.attention import backends
 from llmkern.ops.attention.problem import Problem
 from llmkern.runtime.errors import ArgumentError
 
@@ -37,4 +37,4 @@ def explain_attention(
         raise ArgumentError(f"function must be one of llmkern's attention functions: {function!r}.")
     if not kernels.serves(problems[0].q):
         return backends.Choice(("torch",), f"{problems[0].q.device} tensors take the PyTorch path")
-    return op.choose(problems[0])
+    return backends.choose(problems[0])

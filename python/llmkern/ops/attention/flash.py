@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from llmkern.ops import checks, kv_layout
@@ -10,12 +9,13 @@ from llmkern.ops.attention.arguments import Window, check_operands, make_problem
 from llmkern.ops.attention.op import attention
 from llmkern.ops.attention.problem import Problem
 from llmkern.ops.kv_layout import BATCHED, PACKED, PAGED
-from llmkern.ops.replay import replayed
+from llmkern.ops.plan import Planner, function
 from llmkern.runtime.errors import ArgumentError
 
 
-@replayed
+@function
 def flash_attn_func(
+    plan: Planner,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -48,14 +48,15 @@ def flash_attn_func(
     """
     refuse_dropout(dropout_p)
     check_operands(q, k, v, BATCHED, BATCHED, False)
-    batch, queries, _, _ = q.shape
+    batch, queries, heads, _ = q.shape
     if k.shape[0] != batch:
         raise checks.wrong_shape("k", k, f"({batch}, keys, heads, dim), to match q's batch")
     if seqused_k is not None:
-        seqused_k = checks.indices("seqused_k", seqused_k, batch, q.device)
+        checks.indices("seqused_k", seqused_k, batch, q.device)
 
     keys = k.shape[1]
     problem = make_problem(
+        plan,
         q,
         k,
         v,
@@ -64,7 +65,7 @@ def flash_attn_func(
         max_seqlen_k=keys,
         seqlen_k=keys if seqused_k is None else 0,
         seqused_k=seqused_k,
-        lse=return_softmax_lse or return_attn_probs,
+        lse=(batch, heads, queries) if return_softmax_lse or return_attn_probs else None,
         out=out,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -80,18 +81,19 @@ def flash_attn_func(
         num_splits=num_splits,
         backend=backend,
     )
-    return run(problem, return_attn_probs)
+    return run(plan, problem, return_attn_probs)
 
 
-@replayed
+@function
 def flash_attn_varlen_func(
+    plan: Planner,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: Tensor | int,
+    max_seqlen_k: Tensor | int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -124,32 +126,32 @@ def flash_attn_varlen_func(
     refuse_dropout(dropout_p)
     check_operands(q, k, v, PACKED, PACKED if block_table is None else PAGED, False)
     device = q.device
-    cu_seqlens_q = checks.boundaries("cu_seqlens_q", cu_seqlens_q, device)
-    batch = cu_seqlens_q.shape[0] - 1
+    batch = checks.boundaries("cu_seqlens_q", cu_seqlens_q, device)
     if cu_seqlens_k is not None:
-        cu_seqlens_k = checks.indices("cu_seqlens_k", cu_seqlens_k, batch + 1, device)
+        checks.indices("cu_seqlens_k", cu_seqlens_k, batch + 1, device)
     elif block_table is None or seqused_k is None:
         raise ArgumentError(
             "cu_seqlens_k is None, so nothing says where each sequence's keys are.",
             fix="Pass cu_seqlens_k, or both block_table and seqused_k.",
         )
     if seqused_k is not None:
-        seqused_k = checks.indices("seqused_k", seqused_k, batch, device)
+        checks.indices("seqused_k", seqused_k, batch, device)
     if block_table is not None:
-        block_table = kv_layout.block_table(block_table, batch, k)
+        kv_layout.check_block_table(block_table, batch, k)
 
     problem = make_problem(
+        plan,
         q,
         k,
         v,
         batch=batch,
-        max_seqlen_q=checks.count("max_seqlen_q", max_seqlen_q),
-        max_seqlen_k=checks.count("max_seqlen_k", max_seqlen_k),
+        max_seqlen_q=checks.integer(plan, "max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=checks.integer(plan, "max_seqlen_k", max_seqlen_k),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         seqused_k=seqused_k,
         block_table=block_table,
-        lse=return_softmax_lse or return_attn_probs,
+        lse=(q.shape[1], q.shape[0]) if return_softmax_lse or return_attn_probs else None,
         out=out,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -165,16 +167,12 @@ def flash_attn_varlen_func(
         num_splits=num_splits,
         backend=backend,
     )
-    return run(problem, return_attn_probs)
+    return run(plan, problem, return_attn_probs)
 
 
-def run(problem: Problem, return_attn_probs: bool = False) -> Any:
-    attention(*problem)
+def run(plan: Planner, problem: Problem, return_attn_probs: bool = False) -> Any:
+    attention(plan, *problem)
     if return_attn_probs:
         # flash-attn's third result is its dropout mask, which is empty without dropout.
-        return (
-            problem.out,
-            problem.lse,
-            torch.empty(0, dtype=problem.q.dtype, device=problem.q.device),
-        )
+        return problem.out, problem.lse, plan.new(problem.q, (0,))
     return problem.out if problem.lse is None else (problem.out, problem.lse)

@@ -2,47 +2,68 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from llmkern._C import kernels
-from llmkern.ops.attention import backends, torch_path
+from llmkern.ops import kv_layout
+from llmkern.ops.attention.arguments import check_maxima
+from llmkern.ops.attention.backends import BACKENDS, choose
 from llmkern.ops.attention.problem import Problem
-from llmkern.runtime.registry import register_op
+from llmkern.ops.plan import Plan, op, view
+from llmkern.ops.torch_path import attention as torch_path
+from llmkern.runtime.packet import Packet
+
+_POSITIONS = {name: position for position, name in enumerate(Problem._fields)}
+_CONTIGUOUS = [
+    _POSITIONS[name]
+    for name in Problem._fields
+    if name.startswith(("cu_seqlens", "seqused", "cache_", "bidirectional"))
+]
 
 
-@register_op(mutates=("out", "lse"), parameters=Problem)
-def attention(*arguments: Any) -> None:
+@op(mutates=("out", "lse"), parameters=Problem)
+def attention(plan: Plan, *arguments: Any) -> None:
     problem = Problem._make(arguments)
-    q, k, v, out = arguments[:4]
-    if not kernels.serves(q):
-        torch_path.attend(problem)
-    elif _is_aligned(q) and _is_aligned(k) and _is_aligned(v) and _is_aligned(out):
-        _launch(problem)
-    else:
-        copied = problem._replace(q=_aligned(q), k=_aligned(k), v=_aligned(v), out=_aligned(out))
-        _launch(copied)
-        if copied.out is not out:
-            out.copy_(copied.out)
+    check_maxima(problem)
+    plan.permit((problem.out, problem.q))
+    if not kernels.serves(problem.q):
+        plan.run(torch_path.attend, *problem)
+        return
+    if 0 in problem.q.shape:
+        return
+
+    choice, inputs = choose(problem), list(problem)
+    inputs[_POSITIONS["backend"]] = choice.short_queries
+    inputs[_POSITIONS["block_table"]] = kv_layout.dense_rows(plan, problem.block_table)
+    for position in _CONTIGUOUS:
+        if inputs[position] is not None:
+            inputs[position] = plan.contiguous(inputs[position])
+    q, k, v, out, lse = arguments[:5]
+    q, k, v = _aligned(plan, q), _aligned(plan, k), _aligned(plan, v)
+    result = out if _is_aligned(out) else plan.new(out)
+    inputs[:4] = q, k, v, result
+    if len(q.shape) == 3 and problem.cu_seqlens_q is None:
+        inputs[:5] = _one_token(q, 1), k, v, _one_token(result, 1), lse and _one_token(lse, 2)
+
+    packet = Packet(*inputs)
+    for name in choice.kernels:
+        plan.launch(BACKENDS[name].family, name, packet)
+    if result is not out:
+        plan.run(Tensor.copy_, out, result)
 
 
-def choose(problem: Problem) -> backends.Choice:
-    return backends.choose(problem, kernels.supports("fa3", problem.q.get_device()))
-
-
-def _launch(problem: Problem) -> None:
-    if problem.q.numel():
-        choice = choose(problem)
-        for kernel in choice.kernels:
-            kernels.call(*backends.KERNELS[kernel], *problem[:-1], choice.short_queries)
-
-
-def _is_aligned(tensor: Tensor) -> bool:
+def _is_aligned(operand: Any) -> Any:
     """Whether every row is contiguous and begins on 16 bytes."""
-    strides = tensor.stride()
+    strides = operand.strides
     steps = strides[0] | strides[-3] | strides[-2]
-    return strides[-1] == 1 and not (steps * tensor.itemsize | tensor.data_ptr()) % 16
+    return operand.aligned and strides[-1] == 1 and not steps * operand.dtype.itemsize % 16
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    return tensor if _is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+def _aligned(plan: Plan, operand: Any) -> Any:
+    return operand if _is_aligned(operand) else plan.copy(operand)
+
+
+def _one_token(operand: Any, dim: int) -> Any:
+    """With an axis of tokens at `dim`."""
+    shape, strides = operand.shape, operand.strides
+    return view(operand, (*shape[:dim], 1, *shape[dim:]), (*strides[:dim], *strides[dim - 1 :]))

@@ -8,8 +8,9 @@ from torch import Tensor
 class Problem(NamedTuple):
     """The attention op's arguments. `ci/attention-arguments` gives them to the kernels.
 
-    q and out are (batch, tokens, heads, dim), or (tokens, heads, dim) with cu_seqlens_q. k and v
-    are alike, or (pages, page size, heads, dim) with a block table.
+    q and out are (batch, tokens, heads, dim), or (tokens, heads, dim) with cu_seqlens_q, or
+    (batch, heads, dim) without. k and v are (batch, tokens, heads, dim), or (tokens, heads, dim)
+    with cu_seqlens_k, or (pages, page size, heads, dim) with a block table.
     """
 
     q: Tensor
@@ -34,7 +35,7 @@ class Problem(NamedTuple):
     max_seqlen_k: int
     softmax_scale: float
     softcap: float
-    window_left: int  # Negative for no bound.
+    window_left: int  # -1 for no bound.
     window_right: int  # Causal is 0.
     sparse_block_size: int
     num_splits: int

@@ -1,4 +1,4 @@
-"""From its third time, a call skips its checks. That must never show in its results."""
+"""Calls that look alike share one plan. That must never show in their results."""
 
 from dataclasses import replace
 
@@ -6,20 +6,16 @@ import pytest
 import torch
 
 import llmkern
-from llmkern._C import kernels
 from llmkern.errors import ArgumentError
+from llmkern.ops.plan import make_plan
 from support.attention import LAYOUTS, RAGGED_LAYOUTS, Case, ints
 
 pytestmark = pytest.mark.places("sm80", "gpu")
 EVERYTHING = Case((), (40, 75), heads=4, causal=True, alibi=True, sinks=True, fp8=True)
 
 
-@pytest.fixture
-def packed(monkeypatch):
-    """The op of each call that went the long way."""
-    ops, call = [], kernels.call
-    monkeypatch.setattr(kernels, "call", lambda *given: ops.append(given[1]) or call(*given))
-    return ops
+def plans_made():
+    return make_plan.cache_info().misses
 
 
 def normal(place, *shape):
@@ -34,30 +30,30 @@ def assert_attends(out, q, k, v, **options):
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "decode"])
-def test_replays_on_other_data_are_accurate(place, packed, layout):
+def test_one_plan_serves_other_data(place, layout):
     queries = (30, 1) if layout in RAGGED_LAYOUTS else (1, 1) if layout == "decode" else (9, 9)
     for seed in range(4):
-        packed.clear()
+        before = plans_made()
         replace(EVERYTHING, layout=layout, queries=queries, seed=seed).check(place.device)
-    assert not packed
+    assert plans_made() == before
 
 
-def test_a_replay_appends_and_turns_at_the_new_lengths(place, packed):
+def test_a_plan_appends_and_turns_at_the_new_lengths(place):
     cos, sin = normal(place, 2, 32, 32)
     for filled in range(4):
         q, k, v = normal(place, 3, 1, 1, 2, 64)
         caches = normal(place, 2, 1, 32, 2, 64)
         again, lengths = caches.clone(), ints([filled]).to(place.device)
-        packed.clear()
+        before = plans_made()
         out = llmkern.flash_attn_with_kvcache(q, *caches, k, v, cos, sin, lengths)
-        replayed = not packed
-        expected = llmkern.flash_attn_with_kvcache.__wrapped__(q, *again, k, v, cos, sin, lengths)
+        assert filled == 0 or plans_made() == before
+        with torch.autocast(place.device.type):  # Through the dispatcher, op by op.
+            expected = llmkern.flash_attn_with_kvcache(q, *again, k, v, cos, sin, lengths)
         assert torch.equal(out, expected)
         assert torch.equal(caches, again)
-    assert replayed
 
 
-def test_every_replay_returns_memory_of_its_own(place):
+def test_every_call_returns_memory_of_its_own(place):
     q, k, v = normal(place, 3, 1, 5, 1, 64)
     outs = [llmkern.flash_attn_func(q, k, v) for _ in range(4)]
     assert len({out.data_ptr() for out in outs}) == 4
@@ -105,9 +101,22 @@ def test_a_call_is_still_refused_once_it_needs_a_gradient(place):
         llmkern.flash_attn_func(q, k, v)
 
 
-def test_a_function_that_has_been_replayed_still_compiles(place):
+def test_a_function_that_has_plans_still_compiles(place):
     q, k, v = normal(place, 3, 1, 10, 1, 64)
     for _ in range(3):
         out = llmkern.flash_attn_func(q, k, v)
     compiled = torch.compile(llmkern.flash_attn_func, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(q, k, v), out)
+
+
+def test_an_option_of_the_wrong_type_spoils_no_plan_for_the_right_one(place):
+    q, k, v = normal(place, 3, 1, 11, 1, 64)
+    with pytest.raises(ArgumentError, match="num_splits"):
+        llmkern.flash_attn_func(q, k, v, num_splits=1.0)
+    assert_attends(llmkern.flash_attn_func(q, k, v, num_splits=1, window_size=[-1, -1]), q, k, v)
+
+
+def test_a_scale_given_as_a_number_is_not_remembered(place):
+    q, v = normal(place, 1, 1, 1, 64), normal(place, 1, 1, 1, 64).to(torch.float8_e4m3fn)
+    for scale in 2.0, 2.0, 4.0, 2.0:
+        assert torch.equal(llmkern.flash_attn_func(q, v, v, v_scale=scale), scale * v.half())

@@ -14,11 +14,11 @@ def scaled_mm(
     azp_adj: Tensor | None,
 ) -> None:
     # float64 holds every INT8 sum exactly, and autocast leaves it alone.
-    sums = a.double() @ b.double()
+    sums = a.double().reshape(out.numel() // b.shape[1], len(b)) @ b.double()
     if azp_adj is not None:
         sums -= azp_adj.double().reshape(1, -1) * (1 if azp is None else azp.reshape(-1, 1))
     sums *= scale_a.reshape(-1, 1)
     sums *= scale_b.reshape(1, -1)
     if bias is not None:
         sums += bias.reshape(1, -1)
-    out.copy_(sums)
+    out.copy_(sums.view(out.shape))

@@ -1,17 +1,19 @@
 """Attention in plain PyTorch, for tensors that are not on a GPU.
 
-It clamps lengths and indices just as `problem.cuh` does, and takes queries a few at a time, so
-that memory grows only linearly with length.
+It takes queries a few at a time, so that memory grows only linearly with length.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmkern.ops.attention.problem import Problem
+from llmkern.ops.torch_path import indices
+from llmkern.runtime.errors import ArgumentError
 
 _SCORES_AT_ONCE = 1 << 21
 
@@ -19,19 +21,23 @@ _SCORES_AT_ONCE = 1 << 21
 @dataclass(frozen=True)
 class _Sequence:
     index: int
-    queries: tuple[int | slice, ...]  # Indexes q and out.
+    queries: int | slice  # Indexes q and out.
     page: int  # Unless the cache is paged, its keys are k[page, start : start + keys].
     start: int
     keys: int
 
 
-def attend(problem: Problem) -> None:
+def attend(*arguments: Any) -> None:
+    problem = Problem._make(arguments)
+    if problem.q.ndim == 3 and problem.cu_seqlens_q is None:  # One query for each sequence.
+        total = None if problem.lse is None else problem.lse[..., None]
+        problem = problem._replace(q=problem.q[:, None], out=problem.out[:, None], lse=total)
     result = torch.zeros_like(problem.out)  # Apart, since `out` may be q.
     lse = problem.q.new_full(problem.q.shape[:-1], -inf, dtype=torch.float32)
     if problem.sinks is not None:
         lse.copy_(problem.sinks)
 
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(problem.q.device.type, enabled=False):
         for sequence in _sequences(problem):
             _attend_sequence(problem, sequence, result[sequence.queries], lse[sequence.queries])
     problem.out.copy_(result)
@@ -40,26 +46,40 @@ def attend(problem: Problem) -> None:
 
 
 def _sequences(problem: Problem) -> Iterator[_Sequence]:
-    def listed(tensor: Tensor | None, most: int) -> list[int]:
-        return [] if tensor is None else tensor.clamp(0, min(most, 1 << 30)).tolist()
+    def listed(tensor: Tensor | None) -> list[int]:
+        return [] if tensor is None else tensor.tolist()
 
     table = problem.block_table
     capacity = problem.k.shape[-3] * (1 if table is None else table.shape[1])
-    query_starts = listed(problem.cu_seqlens_q, problem.q.shape[0])
-    key_starts = listed(problem.cu_seqlens_k, 1 << 30)
-    used, padding = listed(problem.seqused_k, capacity), listed(problem.cache_leftpad, capacity)
-    pages = [] if problem.cache_batch_idx is None else problem.cache_batch_idx.tolist()
+    query_starts = []
+    if problem.cu_seqlens_q is not None:
+        query_starts = indices.boundaries("cu_seqlens_q", problem.cu_seqlens_q, len(problem.q))
+    key_starts, used = listed(problem.cu_seqlens_k), listed(problem.seqused_k)
+    pages, padding = listed(problem.cache_batch_idx), listed(problem.cache_leftpad)
 
     for i in range(problem.batch):
+        if query_starts and query_starts[i] == query_starts[i + 1]:
+            continue
+        page, start, room = pages[i] if pages else i, padding[i] if padding else 0, capacity
         end = problem.seqlen_k + (used[i] if used else 0)
         if key_starts:
-            given = key_starts[i + 1] - key_starts[i]
-            page, start = 0, key_starts[i] if table is None else 0
-            end = start + (min(end, given) if used else given)
-        else:
-            page, start = pages[i] if pages else i, padding[i] if padding else 0
+            first, given = key_starts[i], key_starts[i + 1] - key_starts[i]
+            page, start = 0, first if table is None else 0
+            if first < 0 or given < 0 or start + given > capacity:
+                raise ArgumentError(
+                    f"cu_seqlens_k gives sequence {i} the keys from {first} to {first + given}, "
+                    f"but there is room for {capacity}.",
+                    fix="Pass the running sum of the sequences' lengths, beginning with 0.",
+                )
+            end, room = start + (end if used else given), start + given
+        if (used and used[i] < 0) or not 0 <= start <= end <= room:
+            raise ArgumentError(
+                f"Sequence {i} has its keys from {start} to {end}, but there is room for {room}.",
+                fix="Check its length (seq_lens, seqused_k or cache_seqlens) and any cache_leftpad "
+                "against what its block table, cache or cu_seqlens_k holds.",
+            )
         queries = slice(query_starts[i], query_starts[i + 1]) if query_starts else i
-        yield _Sequence(i, (queries,), page, start, max(min(end, capacity) - start, 0))
+        yield _Sequence(i, queries, page, start, end - start)
 
 
 def _attend_sequence(problem: Problem, sequence: _Sequence, out: Tensor, lse: Tensor) -> None:
@@ -75,8 +95,11 @@ def _attend_sequence(problem: Problem, sequence: _Sequence, out: Tensor, lse: Te
     # (kv heads, keys, dim), from the first key that any query sees.
     first = int(begins[0])
     keys = torch.arange(first, max(int(ends[-1]), first), device=q.device)
-    k = _gather(problem, sequence, problem.k, problem.k_scale, keys, dtype)
-    v = _gather(problem, sequence, problem.v, problem.v_scale, keys, dtype)
+    places = _places(problem, sequence, keys)
+    k = _gather(problem, sequence, problem.k, problem.k_scale, places, dtype)
+    v = _gather(problem, sequence, problem.v, problem.v_scale, places, dtype)
+    # A weight of 0 would not hide these from the queries that don't see them.
+    spoilt = None if v.isfinite().all() else (~v.isfinite()).to(dtype)
 
     step = max(_SCORES_AT_ONCE // (heads * max(len(keys), 1)), 1)
     for start in range(0, queries, step):
@@ -85,17 +108,18 @@ def _attend_sequence(problem: Problem, sequence: _Sequence, out: Tensor, lse: Te
         if seen.start >= seen.stop:
             continue
         visible = (keys[seen] >= begins[rows, None]) & (keys[seen] < ends[rows, None])
-        values = v[:, seen]
         if problem.block_mask is not None:
             block_rows = torch.maximum(positions[rows], tokens[rows])
             visible = visible & _blocks(problem, sequence, block_rows, keys[seen])
-            unread = ~visible.reshape(len(v), -1, visible.shape[-1]).any(1)
-            values = values.masked_fill(unread[..., None], 0)
 
         distances = positions[rows, None] - keys[seen]
         logits = _logits(problem, sequence, q[rows].to(dtype), k[:, seen], distances)
         weights, totals = _softmax(logits.masked_fill_(~visible, -inf), problem.sinks)
-        weighted = weights.reshape(len(v), -1, weights.shape[-1]) @ values
+        grouped = weights.reshape(len(v), -1, weights.shape[-1])
+        weighted = grouped @ v[:, seen]
+        if spoilt is not None:
+            sees = visible.expand_as(weights).reshape(grouped.shape).to(dtype) @ spoilt[:, seen]
+            weighted = weighted.where(sees > 0, grouped @ v[:, seen].nan_to_num(0, 0, 0))
         out[rows] = weighted.view(heads, -1, q.shape[-1]).transpose(0, 1)
         lse[rows] = totals.T
 
@@ -113,25 +137,30 @@ def _spans(problem: Problem, sequence: _Sequence, positions: Tensor) -> tuple[Te
     return (positions - left).clamp(min=0), ends.clamp(max=sequence.keys)
 
 
+def _places(problem: Problem, sequence: _Sequence, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Each key's page and its slot there."""
+    if problem.block_table is None:
+        table, pages = "cache_batch_idx", torch.full_like(keys, sequence.page)
+        slots = sequence.start + keys
+    else:
+        page_size = problem.k.shape[1]
+        table, pages = "block_table", problem.block_table[sequence.index, keys // page_size]
+        slots = keys % page_size
+    indices.require_pages(table, pages, problem.k)
+    return pages, slots
+
+
 def _gather(
     problem: Problem,
     sequence: _Sequence,
     source: Tensor,
     scale: Tensor | None,
-    keys: Tensor,
+    places: tuple[Tensor, Tensor],
     dtype: torch.dtype,
 ) -> Tensor:
     source = source if source.ndim == 4 else source[None]
-    if problem.block_table is None:
-        pages, slots = torch.full_like(keys, sequence.page), sequence.start + keys
-    else:
-        page_size = source.shape[1]
-        pages, slots = problem.block_table[sequence.index, keys // page_size], keys % page_size
-
-    exists = (pages >= 0) & (pages < len(source))
-    rows = source.new_zeros((len(keys), *source.shape[2:]), dtype=dtype)
     raw = source.view(torch.uint8) if source.itemsize == 1 else source  # torch 2.6 can't index FP8.
-    rows[exists] = raw[pages[exists], slots[exists]].view(source.dtype).to(dtype)
+    rows = raw[places].view(source.dtype).to(dtype)
     if scale is not None:
         rows *= _of_sequence(scale, problem, sequence, source.shape[2])[:, None]
     return rows.transpose(0, 1).contiguous()

@@ -1,0 +1,127 @@
+"""A registered op behaves like one of torch's, whether or not a call takes the dispatcher."""
+
+from itertools import count
+
+import pytest
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from llmkern import Shim, register_op, sim
+from llmkern.errors import ArgumentError
+from support import SAMPLE
+from support.subclass import Wrapper
+
+kernels = Shim("sample", [])
+_numbers = count()
+
+
+@pytest.fixture(autouse=True)
+def _simulated():
+    with sim.device("sm80", project=SAMPLE):
+        yield
+
+
+def registered(function, **options):
+    """The function as an op of a name of its own, and that op as torch has it."""
+    function.__module__, function.__name__ = "sample", f"op{next(_numbers)}"
+    return register_op(**options)(function), getattr(torch.ops.sample, function.__name__).default
+
+
+@pytest.fixture
+def double():
+    def function(like: Tensor, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        kernels.call("scale", "scale", out, x, 2.0)
+        return out
+
+    return registered(function, fake=lambda like, x: torch.empty_like(x))
+
+
+@pytest.fixture
+def double_into():
+    def function(x: Tensor, out: Tensor) -> None:
+        kernels.call("scale", "scale", out, x, 2.0)
+
+    return registered(function, mutates=("out",))
+
+
+def test_a_registered_gradient_is_used(double):
+    call, op = double
+    torch.library.register_autograd(op, lambda context, gradient: (None, 2 * gradient))
+    x = torch.ones(3, requires_grad=True)
+    call(torch.ones(1), x).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
+def test_without_one_the_backward_pass_raises(double, double_into):
+    x, whole = torch.ones(3, requires_grad=True), torch.zeros(4)
+    double_into[0](x, whole[1:])
+    for result in double[0](torch.ones(1), x), whole:
+        assert result.tolist()[-3:] == [2, 2, 2]
+        with pytest.raises(NotImplementedError, match=r"sample::op\d+ has no gradient"):
+            (result.sum() + x.sum()).backward()
+    with torch.no_grad():
+        assert not double[0](x, x).requires_grad
+
+
+def test_a_leaf_that_requires_a_gradient_is_not_written_to(double_into):
+    leaf = torch.zeros(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="leaf"):
+        double_into[0](torch.ones(3), leaf)
+    assert not leaf.any()
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, Wrapper], ids=["plain", "subclass"])
+def test_a_write_counts_as_a_version(double_into, wrap):
+    x, out = torch.ones(3), wrap(torch.zeros(3))
+    double_into[0](x, out)
+    assert (x._version, out._version > 0) == (0, True)
+
+
+def test_so_does_one_through_torch_ops(double_into):
+    out = torch.zeros(3)
+    double_into[1](torch.ones(3), out)
+    assert out._version > 0
+
+
+def test_a_subclass_in_a_later_argument_sees_the_op(double):
+    call, op = double
+    assert call(torch.ones(1), Wrapper(torch.ones(3))).tolist() == [2, 2, 2]
+    assert op in Wrapper.seen
+
+
+@pytest.mark.skipif(not hasattr(torch.library, "register_autocast"), reason="new in torch 2.7")
+def test_a_rule_for_autocast_is_applied(double):
+    call, op = double
+    torch.library.register_autocast(op, "cpu", torch.float32)
+    with torch.autocast("cpu"):
+        assert call(torch.ones(1), torch.ones(3).bfloat16()).dtype == torch.float32
+
+
+def test_a_rule_for_vmap_is_applied(double):
+    call, op = double
+    torch.library.register_vmap(op, lambda info, dims, like, x: (x * 2, dims[1]))
+    assert torch.vmap(call, (None, 0))(torch.ones(1), torch.ones(2, 3)).eq(2).all()
+
+
+def test_the_profiler_and_function_modes_see_the_op(double):
+    call, op = double
+    x, seen = torch.ones(3), []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call(x, x)
+    assert op.name() in [event.name for event in profile.events()]
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        call(x, x)
+    assert seen == [op]
+
+
+def test_a_kernel_never_gets_a_tensor_without_memory():
+    with pytest.raises(ArgumentError, match=r"Wrapper of shape \(3,\) has no memory"):
+        kernels.call("scale", "scale", torch.ones(3), Wrapper(torch.ones(3)), 2.0)
