@@ -5,40 +5,15 @@ python benchmarks/audit_wheels.py wheels/*.whl
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
+from cost import Cost
+
 from llmkern.project.project import Project
-
-
-@dataclass
-class Cost:
-    """Of all the commands that it has run."""
-
-    seconds: float = 0
-    cpu_seconds: float = 0
-    megabytes: int = 0
-
-    def run(self, *command: str | Path) -> str:
-        start = time.perf_counter()
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        ) as process:
-            output = process.stdout.read()
-            usage = os.wait4(process.pid, 0)[2]
-        self.seconds += time.perf_counter() - start
-        self.cpu_seconds += usage.ru_utime + usage.ru_stime
-        self.megabytes = max(self.megabytes, usage.ru_maxrss // 1000)
-        return output
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.1f} s ({self.cpu_seconds:.1f} CPU s), {self.megabytes} MB"
 
 
 def with_audit(wheel: Path, cost: Cost) -> dict[str, tuple[set[str], ...]]:
@@ -55,7 +30,9 @@ def with_cuobjdump(wheel: Path, cuobjdump: Path, cost: Cost) -> dict[str, tuple[
     with tempfile.TemporaryDirectory() as folder:
         cost.run("unzip", "-q", wheel, "-d", folder)
         for library in Path(folder).rglob("*.so*"):
-            listing = cost.run(cuobjdump, "--list-elf", "--list-ptx", library)
+            listing = cost.run(
+                cuobjdump, "--list-elf", "--list-ptx", library, stderr=subprocess.DEVNULL
+            )
             targets[str(library.relative_to(folder))] = tuple(
                 set(re.findall(rf"\.(sm_\d+a?)f?\.{kind}$", listing, re.M))
                 for kind in ("cubin", "ptx")
