@@ -191,6 +191,7 @@ def test_a_malformed_config_gets_a_one_line_error(judge, text):
         (["model", "--machine", A100], "Add --check"),
         (["model", "--attention-backend", "FLASHINFER"], "would replace llmkern's attention"),
         (["model", "--block-size", "many"], "invalid int value"),
+        (["model", "--config=a.yaml", "--config", "b.yaml"], "only one --config"),
     ],
 )
 def test_wrong_usage_is_explained(arguments, complaint):
@@ -247,16 +248,55 @@ def test_the_extra_pins_the_release_that_the_plugin_is_for():
     assert f'vllm = ["vllm=={RELEASE}"]' in (REPOSITORY / "pyproject.toml").read_text()
 
 
-def test_a_host_comes_from_the_options_then_their_file_then_the_environment(tmp_path, monkeypatch):
-    def hosts(*arguments):
-        asked = options.read(arguments)
-        return asked.host, launch.command("model", arguments, asked).count("192.0.2.3")
+def vllms_words(*arguments):
+    words = launch.command("model", options.read([str(word) for word in arguments]))
+    return words[words.index("serve") :]
 
-    monkeypatch.setenv("LLMKERN_HOST", "192.0.2.3")
-    (file := tmp_path / "vllm.yaml").write_text("host: 192.0.2.2\nenforce_eager: true\n")
-    assert hosts() == (None, 1)
-    assert hosts("--config", str(file)) == ("192.0.2.2", 0)
-    assert hosts("--host=192.0.2.1", "--config", str(file)) == ("192.0.2.1", 0)
+
+def test_a_host_comes_from_the_options_then_their_file_then_the_environment(tmp_path, monkeypatch):
+    def host(*arguments):
+        words = vllms_words(*arguments)
+        (position,) = [i for i, word in enumerate(words) if word.startswith("--host")]
+        return words[position + 1]
+
+    file = tmp_path / "vllm.yaml"
+    for unset in "host:", 'host: ""', "port: 1":
+        file.write_text(unset)
+        assert (
+            host() == host("--config", file) == host("--host=") == host("--host", "") == "127.0.0.1"
+        )
+    monkeypatch.setenv("LLMKERN_HOST", "127.0.0.3")
+    file.write_text("host: 127.0.0.2\nenforce_eager: true\n")
+    assert host() == "127.0.0.3"
+    assert host("--config", file) == host(f"--config={file}") == "127.0.0.2"
+    assert host("--host=127.0.0.4", "--config", file) == "127.0.0.4"
+
+
+def test_a_config_file_reaches_vllm_as_two_words(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (file := tmp_path / "my vllm.yaml").write_text("api-key: secret")
+    for typed in ["--config", file], [f"--config={file}"], ["--config=~/my vllm.yaml"]:
+        words = vllms_words("-tp", "2", *typed, "--config-format=hf")
+        assert words[-5:] == ["--config", str(file), "-tp", "2", "--config-format=hf"]
+
+
+@pytest.mark.full
+def test_the_real_vllm_reads_the_host_and_the_key(tmp_path, vllm_python):
+    script = """if True:
+    import json, sys
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    read = [parser.parse_args(words) for words in json.loads(sys.argv[1])]
+    print(json.dumps([[each.host, each.api_key] for each in read]))
+    """
+    commands = []
+    for i, host in enumerate(["host: 127.0.0.2", "host:", 'host: ""', ""]):
+        (file := tmp_path / f"{i}.yaml").write_text(f"{host}\napi_key: secret\n")
+        commands.append(vllms_words(f"--config={file}"))
+    read = json.loads(run(vllm_python, "-c", script, json.dumps(commands)).stdout.splitlines()[-1])
+    assert read == [["127.0.0.2", ["secret"]], *[["127.0.0.1", ["secret"]]] * 3]
 
 
 @pytest.mark.parametrize(

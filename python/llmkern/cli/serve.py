@@ -65,7 +65,7 @@ def serve(
     from llmkern.project.request import Request
 
     asked = options.read(context.args)
-    command = launch.command(model, context.args, asked)
+    command = launch.command(model, asked)
     if not skip_checks:
         needs = load(model, asked)
         diagnosis = diagnose(

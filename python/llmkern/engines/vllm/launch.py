@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NoReturn
 
 from llmkern.engines.vllm import BACKEND, SWITCH, install
@@ -19,7 +19,7 @@ _ONE_MACHINE = {
 }
 
 
-def command(model: str, arguments: Sequence[str], options: Options) -> list[str]:
+def command(model: str, options: Options) -> list[str]:
     if (options.attention_backend or BACKEND).upper() != BACKEND:
         raise RequestError(
             f"--attention-backend {options.attention_backend} would replace llmkern's attention.",
@@ -29,9 +29,9 @@ def command(model: str, arguments: Sequence[str], options: Options) -> list[str]
     words = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model]
     if not options.attention_backend:
         words += ["--attention-backend", BACKEND]
-    if not options.host:
-        words += ["--host", os.environ.get("LLMKERN_HOST") or _LOOPBACK]
-    return [*words, *arguments]
+    # Without a host, or with an empty one, vLLM listens on every interface.
+    host = options.host or os.environ.get("LLMKERN_HOST") or _LOOPBACK
+    return [*words, "--host", host, *options.others]
 
 
 def environment(options: Options, current: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The few of vLLM's options that `llmkern serve` has to know about. All are passed on as typed."""
+"""The few of vLLM's options that `llmkern serve` has to know about."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ class Options(argparse.Namespace):
     attention_backend: str | None
     block_size: int | None
     cluster: str | None
-    config: Path | None
+    config: list[Path]
     data_parallel_backend: str
     distributed_executor_backend: str
     dtype: str
@@ -32,6 +32,7 @@ class Options(argparse.Namespace):
     host: str | None
     kv_cache_dtype: str
     nnodes: int
+    others: list[str]  # All but the host, in a form that vLLM reads.
     quantization: str | None
     revision: str | None
 
@@ -56,7 +57,7 @@ def read(arguments: Sequence[str]) -> Options:
     for names in _CLUSTER_OPTIONS:
         parser.add_argument(*names, dest="cluster")
     parser.add_argument("--block-size", type=int)
-    parser.add_argument("--config", type=Path)
+    parser.add_argument("--config", type=Path, action="append", default=[])
     parser.add_argument("--data-parallel-backend", "-dpb", default="mp")
     parser.add_argument("--hf-overrides", type=json_object, default={})
     parser.add_argument("--hf-token", nargs="?")
@@ -68,7 +69,20 @@ def read(arguments: Sequence[str]) -> Options:
         return parser.parse_known_args([_normal(word) for word in words], Options())[0]
 
     options = parse(arguments)
-    return parse([*_from_file(options.config), *arguments]) if options.config else options
+    if len(options.config) > 1:
+        raise RequestError("vLLM reads only one --config.", fix="Merge the files into one.")
+    files = [path.expanduser() for path in options.config]
+    if files:
+        options = parse([*_from_file(files[0]), *arguments])
+    # vLLM accepts --config=FILE, but reads the file only if they are two words.
+    options.others = [word for path in files for word in ("--config", str(path))]
+    words = iter(arguments)
+    for word in words:
+        if word in ("--config", "--host"):
+            next(words)
+        elif not word.startswith(("--config=", "--host=")):
+            options.others.append(word)
+    return options
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -96,5 +110,5 @@ def _from_file(path: Path) -> list[str]:
     return [
         f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
         for name, value in settings.items()
-        if not isinstance(value, bool)
+        if value is not None and not isinstance(value, bool)
     ]
