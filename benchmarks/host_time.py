@@ -1,5 +1,7 @@
 """The time that each function takes on the host, for shapes that repeat and for new ones.
 
+The first call of each form, which has no target, also makes its plan.
+
     python benchmarks/host_time.py [--json]
 
 With a GPU this is the whole call. Without one it is everything but the CUDA runtime's own work:
@@ -11,7 +13,7 @@ import ctypes
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -21,17 +23,12 @@ import torch
 
 import llmkern
 from llmkern._C import kernels
-from llmkern.ops import overlap, plan
-from llmkern.runtime import operands, simulation
+from llmkern.ops.calls import plans
+from llmkern.runtime import simulation
 
 TARGET_US = {"repeated": 12, "new": 20}
-RUN = 40  # Calls that are timed together: so few that a stream's queue never fills.
-CACHES = [
-    value
-    for module in (plan, overlap, operands)
-    for value in vars(module).values()
-    if hasattr(value, "cache_clear")
-]
+RUNS = 12  # Of calls with new shapes. No shape comes twice.
+RUN = 20  # Calls that are timed together: so few that a stream's queue never fills.
 Calls = dict[str, Callable[[], object]]
 
 
@@ -46,7 +43,7 @@ def calls(device: str, step: int) -> Calls:
 
     batch, tokens = 2 + step, 65 + step
     q, k, v = half(1, tokens, 32, 128), half(1, tokens, 8, 128), half(1, tokens, 8, 128)
-    packed, prompt, cos = (q[0], k[0], v[0]), ints([0, tokens]), half(128, 64)
+    packed, prompt, cos = (q[0], k[0], v[0]), ints([0, tokens]), half(tokens, 64)
     step_q, step_k, step_v = half(batch, 1, 32, 128), half(batch, 1, 8, 128), half(batch, 1, 8, 128)
     token_q, token_k, token_v = step_q[:, 0], step_k[:, 0], step_v[:, 0]
     out, lse, slots = half(batch, 32, 128), half(32, batch).float(), ints(range(batch)).long()
@@ -115,20 +112,17 @@ def without_a_gpu(warm_up: Calls) -> Iterator[None]:
         yield
 
 
-def best_us(run: list[Callable[[], object]], forget: bool) -> float:
-    """For one call, in the best of many runs. With `forget`, each run first drops all plans."""
+def best_us(runs: Iterable[Sequence[Callable[[], object]]]) -> float:
+    """For one call, in the best of the runs."""
     best = float("inf")
-    for _ in range(200):
+    for run in runs:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         start = time.perf_counter()
-        if forget:
-            for cache in CACHES:
-                cache.cache_clear()
         for call in run:
             call()
-        best = min(best, time.perf_counter() - start)
-    return best / len(run) * 1e6
+        best = min(best, (time.perf_counter() - start) / len(run))
+    return best * 1e6
 
 
 def main() -> int:
@@ -137,21 +131,30 @@ def main() -> int:
     as_json = parser.parse_args().json
 
     has_gpu = torch.cuda.is_available()
-    steps = [calls("cuda" if has_gpu else "cpu", step) for step in range(RUN)]
+    steps = [calls("cuda" if has_gpu else "cpu", step) for step in range(RUN * RUNS)]
     times: dict[str, dict[str, float]] = {}
     with nullcontext() if has_gpu else without_a_gpu(steps[0]), torch.inference_mode():
         for name, call in steps[0].items():
-            new = best_us([step[name] for step in steps], forget=True)
-            times[name] = {"repeated": best_us([call] * RUN, forget=False), "new": new}
+            plans.clear()
+            first = best_us([[call]])
+            repeated = best_us([[call] * RUN] * 200)
+            new = best_us([step[name] for step in steps[run::RUNS]] for run in range(RUNS))
+            times[name] = {"repeated": repeated, "new": new, "first": first}
 
     where = torch.cuda.get_device_name() if has_gpu else "no GPU, so without CUDA's launches"
-    over = [name for name, us in times.items() if any(us[key] > TARGET_US[key] for key in us)]
+    over = [
+        name for name, us in times.items() if any(us[key] > TARGET_US[key] for key in TARGET_US)
+    ]
     if as_json:
         print(json.dumps({"device": where, "target_us": TARGET_US, "us": times}, indent=2))
     else:
-        print(f"Host time of a call in us ({where})\n  {'shapes':38}{'repeated':>8}{'new':>7}")
+        print(
+            f"Host time of a call in us ({where})\n"
+            f"  {'shapes':38}{'repeated':>8}{'new':>7}{'first':>7}"
+        )
         for name, us in {**times, "target": TARGET_US}.items():
-            print(f"  {name:38}{us['repeated']:8.1f}{us['new']:7.1f}{'  over' * (name in over)}")
+            cells = "".join(f"{time:7.{int(time < 100)}f}" for time in us.values())
+            print(f"  {name:39}{cells}{'  over' * (name in over)}")
     return int(bool(over))
 
 

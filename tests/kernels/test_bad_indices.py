@@ -102,6 +102,18 @@ def test_a_sequence_without_room_for_its_two_keys_appends_neither(
     assert caches.count_nonzero() == (0 if place.name == "cpu" else 4 * 64)
 
 
+@on_backends(None, places=("cpu",))
+def test_a_row_of_padding_may_append_its_way_to_a_length_of_zero(place, backend):
+    """As transformers pads a batch of decodes."""
+    caches = torch.zeros(2, 1, 16, 1, 64, dtype=torch.half, device=place.device)
+    x = torch.ones(2, 1, 1, 64, dtype=torch.half, device=place.device)
+    options = {"cache_seqlens": ints([-1, 0]), "block_table": ints([[-1], [0]]), "backend": backend}
+    options |= {"rotary_cos": torch.ones(16, 32), "rotary_sin": torch.zeros(16, 32)}
+    out = llmkern.flash_attn_with_kvcache(x, *caches, x, x, **on(place.device, options))
+    assert out.flatten(1).tolist() == [[0] * 64, [1] * 64]
+    assert caches.count_nonzero() == 2 * 64
+
+
 def test_queries_that_pass_the_rotary_tables_though_the_new_key_fits(place):
     caches = torch.zeros(2, 2, 16, 1, 64, dtype=torch.half, device=place.device)
     q = torch.ones(2, 3, 1, 64, dtype=torch.half, device=place.device)

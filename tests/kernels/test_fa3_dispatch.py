@@ -25,7 +25,7 @@ def explain(case):
     ("case", "kernels", "reason"),
     [
         (PREFILL, ("fa3",), "written for this GPU"),
-        (replace(PREFILL, alibi=True, softcap=9.0, sinks=True, dim=8), ("fa3",), "many queries"),
+        (replace(PREFILL, alibi=True, softcap=9.0, sinks=True, dim=8), ("fa3",), "enough queries"),
         (Case((100, 1), (100, 500), "paged"), ("fa3", "decode"), "up to 16 queries decode"),
         (replace(PREFILL, queries=(1,)), ("decode",), "so few queries"),
         (Case((64, 9), (64, 9), "varlen", kv_heads=2), ("fa2",), "half of fa3's tiles"),

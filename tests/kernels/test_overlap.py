@@ -7,8 +7,7 @@ import torch
 
 import llmkern
 from llmkern.errors import ArgumentError
-from llmkern.ops.overlap import share_a_byte
-from llmkern.runtime.operands import describe
+from llmkern.ops.overlap import layout, share_a_byte
 from support.attention import ints
 
 
@@ -24,9 +23,8 @@ def test_views_overlap_exactly_when_writing_to_one_changes_the_other():
     for _ in range(3000):
         memory = torch.zeros(1024, dtype=torch.uint8)
         a, b = random_view(random, memory), random_view(random, memory)
-        operands, _, addresses = describe([a, b])
         a.fill_(-1 if a.is_signed() else 255)
-        answers.append(share_a_byte(*operands, addresses[1] - addresses[0]))
+        answers.append(share_a_byte(layout(a), layout(b), b.data_ptr() - a.data_ptr()))
         assert answers[-1] == bool(b.any())
     assert 500 < sum(answers) < 2500
 
@@ -146,3 +144,15 @@ def test_one_cache_may_hold_keys_that_are_their_own_values(place):
     cache = torch.zeros_like(k)[None]
     llmkern.write_kv_cache(k, k, cache, cache, torch.arange(16, device=place.device))
     assert torch.equal(cache[0], k)
+
+
+def test_paged_caches_may_be_one_pool_shifted_by_a_page(place):
+    """As in transformers, whose block tables then name every other page."""
+    pool = torch.zeros(4, 16, 1, 64, dtype=torch.half, device=place.device)
+    k, v = torch.randn(2, 2, 1, 1, 64).to(place.device, torch.half)
+    options = {"cache_seqlens": 0, "block_table": ints([[2], [0]]).to(place.device)}
+    assert torch.equal(llmkern.flash_attn_with_kvcache(k, pool[:-1], pool[1:], k, v, **options), v)
+    assert torch.equal(pool[:, 0], torch.cat((k[1], v[1], k[0], v[0])))
+    for v_cache in pool[:-1], pool.flatten(0, 1)[1:49].view(3, 16, 1, 64):
+        with pytest.raises(ArgumentError, match="overlaps v_cache"):
+            llmkern.flash_attn_with_kvcache(k, pool[:-1], v_cache, k, v, **options)

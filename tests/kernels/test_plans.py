@@ -7,7 +7,7 @@ import torch
 
 import llmkern
 from llmkern.errors import ArgumentError
-from llmkern.ops.plan import make_plan
+from llmkern.ops.calls import plans
 from support.attention import LAYOUTS, RAGGED_LAYOUTS, Case, ints
 
 pytestmark = pytest.mark.places("sm80", "gpu")
@@ -15,7 +15,7 @@ EVERYTHING = Case((), (40, 75), heads=4, causal=True, alibi=True, sinks=True, fp
 
 
 def plans_made():
-    return make_plan.cache_info().misses
+    return {form: known.run for form, known in plans.items()}
 
 
 def normal(place, *shape):

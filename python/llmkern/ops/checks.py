@@ -9,8 +9,8 @@ from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops.plan import Planner
+from llmkern.ops.symbols import Operand, Symbol
 from llmkern.runtime.errors import ArgumentError
-from llmkern.runtime.operands import Operand
 
 # A planner gets the first in place of the second, and treats it alike.
 TENSORS = cast(type[Tensor], (Operand, Tensor))
@@ -84,7 +84,7 @@ def boundaries(name: str, value: Tensor, device: torch.device) -> int:
 
 def integer(plan: Planner, name: str, value: Any) -> int:
     """Any kind of integer as an int, or as the symbol for one that a compiled graph computes."""
-    if isinstance(value, (int, torch.SymInt)):
+    if isinstance(value, (int, Symbol, torch.SymInt)):
         return cast(int, value)
     if isinstance(value, TENSORS):
         if value.numel() == 1 and not value.dtype.is_floating_point:

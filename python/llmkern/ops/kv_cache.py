@@ -5,10 +5,10 @@ from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks, kv_layout
+from llmkern.ops.calls import function, op
 from llmkern.ops.kv_layout import FP8, PACKED, PAGED
-from llmkern.ops.plan import Plan, Planner, function, op
+from llmkern.ops.plan import Plan, Planner
 from llmkern.ops.torch_path import kv_cache as torch_path
-from llmkern.runtime.packet import Packet
 
 _NO_APPEND = None, None, None, None, None, None, None, 0, False, False
 
@@ -72,6 +72,8 @@ def cache_write(
     """Write to the slots given, or append. See `cache_write.cu` for the arguments."""
     if cos is None:  # One cache may serve as both, if it gets the same values twice.
         plan.permit((k_cache, v_cache), (k, v), (k_scale, v_scale))
+    if block_table is not None:  # As in transformers, where the table keeps their pages apart.
+        plan.permit((k_cache, v_cache), shift=k_cache.stride()[0] * k_cache.dtype.itemsize)
     tensors = k, v, k_cache, v_cache, k_scale, v_scale
     rest = q, q_out, cos, sin, cache_seqlen, interleaved, queries_advance
     if not kernels.serves(k):
@@ -82,5 +84,5 @@ def cache_write(
     if slot_mapping is not None and slot_mapping.dtype != torch.int64:
         slot_mapping = plan.copy(slot_mapping, torch.int64)
     indices = map(plan.contiguous, (slot_mapping, cache_seqlens, cache_batch_idx))
-    packet = Packet(*tensors, *indices, kv_layout.dense_rows(plan, block_table), *rest)
-    plan.launch("paged_attention", "cache_write", packet)
+    table = kv_layout.dense_rows(plan, block_table)
+    plan.launch("paged_attention", "cache_write", *tensors, *indices, table, *rest)

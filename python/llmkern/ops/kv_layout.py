@@ -8,6 +8,7 @@ from torch import Tensor
 
 from llmkern.ops import checks, limits
 from llmkern.ops.plan import Plan, Planner
+from llmkern.ops.symbols import Symbol
 from llmkern.runtime.errors import ArgumentError
 
 FP8 = torch.float8_e4m3fn
@@ -65,7 +66,7 @@ def scale(plan: Planner, name: str, value: Any, cache: Tensor, batch: int) -> An
             f"{name} is for keys and values of {FP8}, but they are {cache.dtype}.",
             fix=f"Leave {name} out.",
         )
-    if isinstance(value, (float, int)):
+    if isinstance(value, (float, int, Symbol)):
         filled = plan.new(cache, (), torch.float32)
         plan.run(Tensor.fill_, filled, value)
         return filled

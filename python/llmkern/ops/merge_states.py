@@ -5,9 +5,9 @@ from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks
-from llmkern.ops.plan import Plan, Planner, function, op
+from llmkern.ops.calls import function, op
+from llmkern.ops.plan import Plan, Planner
 from llmkern.ops.torch_path import merge_states as torch_path
-from llmkern.runtime.packet import Packet
 
 
 @function
@@ -59,6 +59,6 @@ def _merge_states(
     plan.permit((out, suffix_output))
     arguments = out, lse, prefix_output, prefix_lse, suffix_output, suffix_lse
     if kernels.serves(out):
-        plan.launch("paged_attention", "merge_states", Packet(*arguments))
+        plan.launch("paged_attention", "merge_states", *arguments)
     else:
         plan.run(torch_path.merge_states, *arguments)

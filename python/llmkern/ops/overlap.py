@@ -1,99 +1,59 @@
-"""Refusing to write to memory that the same op reads or writes through another tensor.
+"""Whether tensors share memory.
 
 A kernel's blocks run in any order, so one would read what another has already replaced. Views that
 only interleave, like the keys and values of one cache, do not overlap.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from llmkern.ops.symbols import Operand
 from llmkern.runtime.errors import ArgumentError
-from llmkern.runtime.operands import Operand
 
-Permit = Sequence[tuple[Operand | None, Operand | None]]  # See Plan.permit.
+# Each dimension's size and its stride in bytes, with the bytes of an element as the last.
+Layout = tuple[tuple[Any, Any], ...]
 _MOST_CANDIDATES = 100_000
 
 
-class Guard:
-    """Keeps one of an op's arguments, which it writes to, apart from itself and from the rest."""
+def layout(tensor: Any) -> Layout:
+    size = tensor.dtype.itemsize
+    strides = [stride * size for stride in tensor.stride()]
+    return (*zip(tensor.shape, strides, strict=True), (size, 1))
 
-    __slots__ = "_arguments", "_names", "_others", "written"
 
-    def __init__(self, written: Operand, names: Sequence[str], arguments: Sequence[Any]) -> None:
-        self.written, self._names, self._arguments = written, names, arguments
-        self._others = [each for each in arguments if type(each) is Operand and each is not written]
-        if _overlaps_itself(written):
+def span(layout: Layout) -> Any:
+    """The bytes from its first to its last, unless it is empty."""
+    return sum(((size - 1) * stride for size, stride in reversed(layout)), 1)
+
+
+def refuse_own(name: str, written: Operand) -> None:
+    """Each step must clear all that the finer dimensions span."""
+    reach = 0
+    for stride, size in sorted(zip(written.strides, written.shape, strict=True)):
+        if stride <= reach and size > 1 and written.numel():
             raise ArgumentError(
-                f"{self._name(written)} is written to, but its elements overlap "
-                f"(strides {written.strides}).",
+                f"{name} is written to, but its elements overlap (strides {written.strides}).",
                 fix="Pass a tensor with memory of its own, not an expanded view.",
             )
-
-    def check(self, addresses: Sequence[int], permits: Sequence[Permit]) -> None:
-        written = self.written
-        start = addresses[written.index]
-        end = start + written.span
-        for other in self._others:
-            address = addresses[other.index]
-            if (
-                address < end
-                and start < address + other.span
-                and share_a_byte(written, other, address - start)
-                and not _is_permitted(written, other, addresses, permits)
-            ):
-                name, other_name = self._name(written), self._name(other)
-                raise ArgumentError(
-                    f"{name} is written to, but it overlaps {other_name}.",
-                    fix=f"Give {name} memory of its own, or pass a clone of {other_name}.",
-                )
-
-    def _name(self, operand: Operand) -> str:
-        return self._names[self._arguments.index(operand)]
+        reach += stride * (size - 1)
 
 
-def _is_permitted(
-    written: Operand, other: Operand, addresses: Sequence[int], permits: Sequence[Permit]
-) -> bool:
-    for permit in permits:
-        if written in permit[0] and other in permit[0]:
-            for a, b in permit:
-                if a and b:
-                    if addresses[a.index] != addresses[b.index] or not _lie_alike(a, b):
-                        return False
-                elif a or b:
-                    return False
-            return True
-    return False
+def refusal(written: str, other: str) -> ArgumentError:
+    return ArgumentError(
+        f"{written} is written to, but it overlaps {other}.",
+        fix=f"Give {written} memory of its own, or pass a clone of {other}.",
+    )
 
 
-def _dimensions(operand: Operand) -> Iterator[tuple[int, int]]:
-    """The stride in bytes and the last index of each, with an element's bytes as one more."""
-    yield 1, operand.dtype.itemsize - 1
-    for size, stride in zip(operand.shape, operand.strides, strict=True):
-        if size > 1:
-            yield stride * operand.dtype.itemsize, size - 1
-
-
-@lru_cache(maxsize=256)
-def _lie_alike(a: Operand, b: Operand) -> bool:
-    return a.shape == b.shape and list(_dimensions(a)) == list(_dimensions(b))
-
-
-@lru_cache(maxsize=256)
-def _overlaps_itself(operand: Operand) -> bool:
-    """Each step must clear all that the finer dimensions span."""
-    span = 0
-    for stride, size in sorted(zip(operand.strides, operand.shape, strict=True)):
-        if size > 1 and stride <= span:
-            return operand.span > 0
-        span += stride * (size - 1)
-    return False
+def lie_alike(a: Layout, b: Layout) -> bool:
+    return a == b or (
+        len(a) == len(b) and all(x == y or x[0] == y[0] == 1 for x, y in zip(a, b, strict=True))
+    )
 
 
 @lru_cache(maxsize=1024)
-def share_a_byte(a: Operand, b: Operand, distance: int) -> bool:
+def share_a_byte(a: Layout, b: Layout, distance: int) -> bool:
     """Whether they do, with `b` so many bytes after `a`. Layouts too tangled to tell count as yes.
 
     Counting a's bytes from its first and b's from its last, a shared byte is a sum of both tensors'
@@ -101,10 +61,12 @@ def share_a_byte(a: Operand, b: Operand, distance: int) -> bool:
     that the shorter ones can still make up.
     """
     most: Counter[int] = Counter()
-    for stride, last in (*_dimensions(a), *_dimensions(b)):
-        most[stride] += last
+    for size, stride in (*a, *b):
+        if not size:
+            return False
+        most[stride] += size - 1
     del most[0]
-    rests, reach = {distance + b.span - 1}, a.span + b.span - 2
+    rests, reach = {distance + span(b) - 1}, span(a) + span(b) - 2
     for stride in sorted(most, reverse=True):
         reach -= stride * most[stride]
         counts = {
@@ -114,4 +76,4 @@ def share_a_byte(a: Operand, b: Operand, distance: int) -> bool:
         if sum(map(len, counts.values())) > _MOST_CANDIDATES:
             return True
         rests = {rest - stride * count for rest in rests for count in counts[rest]}
-    return 0 in rests and a.span > 0 and b.span > 0
+    return 0 in rests

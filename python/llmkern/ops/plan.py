@@ -1,41 +1,30 @@
-"""Plans: what a call does, worked out once for all calls with the same layouts and options.
+"""Plans: what a call does, worked out once and written down as a few lines of Python.
 
-A planner is a function that takes a `Planner` and a call's arguments. It checks them, and says
-which tensors to allocate, which PyTorch functions to run and which kernels to launch. In place of
-each tensor it gets an `Operand`, which has the layout but no memory, so what it decides holds for
-every call that looks alike. A model calls its ops alike in every layer, and most calls only fill
-their addresses into a plan that is already made.
-
-There are two kinds of planner. An `op` is what torch sees. A `function` is what users call, and
-only checks, allocates and calls ops. So where torch needs to see a call, as its compiler does, the
-function can run on the tensors themselves, and the op makes its own plan when torch calls it.
+A planner takes a plan and a call's arguments. It checks them, and says which tensors to allocate,
+which PyTorch functions to run and which kernels to launch. It gets an Operand for each tensor and a
+Symbol for each integer, so it sees no tensor's values, and each question that it asks about a size
+or an address becomes a condition of the plan. Later calls that meet the conditions run the plan,
+and skip the planner.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, wraps
-from inspect import Signature, signature
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+import struct
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
+from torch._C import _increment_version
 
 from llmkern._C import kernels
-from llmkern.ops.overlap import Guard, Permit
-from llmkern.runtime import simulation
-from llmkern.runtime.errors import LaunchError
-from llmkern.runtime.operands import Operand, describe
-from llmkern.runtime.packet import Packet
-from llmkern.runtime.registry import needs_dispatcher, register_op
-
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
-_MOST_PLANS = 1024  # Lengths change as a model generates, so old plans are dropped.
+from llmkern.ops import overlap
+from llmkern.ops.symbols import Operand, Symbol
+from llmkern.runtime import packet
+from llmkern.runtime.errors import ArgumentError, LaunchError
 
 
 class Planner:
-    """What a `function` may do. This class does each thing at once, and `Plan` notes it down."""
+    """What a public function may do. This class does it at once, and `Plan` writes it down."""
 
     def new(self, like: Any, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Any:
         """A contiguous, uninitialised tensor, by default with the shape and dtype of `like`."""
@@ -52,37 +41,36 @@ class Planner:
         return tensor.item()
 
 
-class _ReadsTensor(Exception):
+class ReadsTensor(Exception):
     """No plan can serve a call that depends on a tensor's value."""
 
 
 class Plan(Planner):
-    """Operands' indices count through the call's own tensors, and then through the new ones."""
-
-    def __init__(self, given: int) -> None:
-        self.given = given
-        self.allocations: list[Operand] = []
-        self.guards: list[Guard] = []  # One for each of the call's tensors that is written to.
-        self.permits: list[Permit] = []
-        self.steps: list[tuple[Callable[..., None], Any]] = []
-        self.result: Any = None  # Nothing, an operand, or a tuple of them.
+    def __init__(self) -> None:
+        self.conditions: dict[str, None] = {}
+        self.constants: dict[str, Any] = {}  # The objects that the code names.
+        self.operands: list[Operand] = []
+        self._checks: list[str] = []  # They come before all steps, so a refused call does nothing.
+        self._steps: list[str] = []
+        self._written: list[Operand] = []
+        self._permits: dict[frozenset[Operand], list[str]] = {}
 
     def new(self, like: Any, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Any:
-        shape = like.shape if shape is None else shape
-        index = self.given + len(self.allocations)
-        new = Operand(index, dtype or like.dtype, shape, _contiguous_strides(shape), like.device)
-        self.allocations.append(new)
-        return new
+        shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+        name, strides = f"new{len(self.operands)}", _contiguous_strides(shape)
+        address = Symbol(0, f"{name}.data_ptr()", self.conditions)
+        self.operands.append(Operand(name, dtype, like.device, shape, strides, address, True))
+        self._steps.append(
+            f"{name} = {self.code(torch.empty_strided)}({self.code(shape)}, {self.code(strides)}, "
+            f"dtype={self.code(dtype)}, device={self.code(like.device)})"
+        )
+        return self.operands[-1]
 
     def run(self, step: Callable[..., object], *arguments: Any) -> None:
-        self.steps.append((_run, (step, arguments)))
+        self._steps.append(self._call(step, *arguments))
 
     def read(self, tensor: Any) -> Any:
-        raise _ReadsTensor
-
-    def launch(self, family: str, op: str, packet: Packet, subject: str = "") -> None:
-        """Run an op of a kernel family. If it fails, `subject` tells the error what it was for."""
-        self.steps.append((_launch, (family, op, packet, subject or op)))
+        raise ReadsTensor
 
     def copy(self, operand: Any, dtype: Any = None) -> Any:
         copy = self.new(operand, None, dtype)
@@ -91,132 +79,110 @@ class Plan(Planner):
 
     def contiguous(self, operand: Any) -> Any:
         """`operand`, or a contiguous copy. None stays None."""
-        if operand is None or operand.strides == _contiguous_strides(operand.shape):
-            return operand
+        if operand is None:
+            return None
         dims = zip(operand.shape, operand.strides, _contiguous_strides(operand.shape), strict=True)
-        return self.copy(operand) if any(n > 1 and a != b for n, a, b in dims) else operand
+        return self.copy(operand) if any(a != b and n > 1 for n, a, b in dims) else operand
 
-    def permit(self, *pairs: tuple[Any, Any]) -> None:
-        """Let the first two be one view though it is written to, if each further two are too."""
-        self.permits.append(pairs)
+    def launch(self, family: str, op: str, *arguments: Any, subject: tuple[Any, ...] = ()) -> None:
+        """Run an op of a kernel family. `subject` is a format and its values, for an error."""
+        words = [word.value if _is_constant(word) else word for word in packet.words(arguments)]
+        formats, parts = "", []
+        for varies, run in groupby(words, lambda word: isinstance(word, Symbol)):
+            pieces = list(run)
+            pieces = pieces if varies else [_pack(op, pieces)]
+            formats += "q" * len(pieces) if varies else f"{len(pieces[0])}s"
+            parts += pieces
+        body = self._call(struct.Struct(formats).pack, *parts)
+        tensors = [each for each in arguments if isinstance(each, Operand)]
+        self._steps += [
+            f"try: {self.code(kernels)}.send({family!r}, {op!r}, {body}, {self.code(tensors)})",
+            f"except {self.code(LaunchError)} as error: raise {self.code(_explain)}"
+            f"(error, {tensors[0].name}, *{self.code(subject or (op,))}) from None",
+        ]
 
-    def execute(self, tensors: list[Tensor], addresses: list[int]) -> Any:
-        for new in self.allocations:
-            tensor = torch.empty_strided(new.shape, new.strides, dtype=new.dtype, device=new.device)
-            tensors.append(tensor)
-            addresses.append(tensor.data_ptr())
-        for guard in self.guards:
-            guard.check(addresses, self.permits)
-        for guard in self.guards:
-            increment_version(tensors[guard.written.index])
-        for step, details in self.steps:
-            step(tensors, addresses, details)
+    def permit(self, *pairs: tuple[Any, Any], shift: Any = None) -> None:
+        """Let the first two be one view though it is written to, if each further two are too.
 
-        result = self.result
-        if type(result) is tuple:
-            return tuple([tensors[operand.index] for operand in result])
-        return result and tensors[result.index]
+        With `shift`, let them instead lie alike, and a multiple of so many bytes apart.
+        """
+        if any((a is None) != (b is None) for a, b in pairs):
+            return
+        terms: list[str] = []
+        for a, b in (pair for pair in pairs if pair[0] is not None):
+            distance = a.address - b.address
+            terms += (
+                [distance.source, f"not {(distance % shift).source}"]
+                if shift
+                else [f"not {distance.source}"]
+            )
+            terms.append(self._call(overlap.lie_alike, overlap.layout(a), overlap.layout(b)))
+        self._permits.setdefault(frozenset(pairs[0]), []).append(" and ".join(terms))
+
+    def keep_apart(self, written: Sequence[str], arguments: dict[str, Any]) -> None:
+        """Refuse a call in which one of an op's `written` arguments overlaps any argument."""
+        given = {n: a for n, a in arguments.items() if isinstance(a, Operand) and not a.is_new}
+        for name in filter(given.__contains__, written):
+            target = given.pop(name)
+            self._written.append(target)
+            overlap.refuse_own(name, target)
+            for other_name, other in given.items():
+                distance = other.address - target.address
+                layouts = overlap.layout(target), overlap.layout(other)
+                reach = -overlap.span(layouts[1]), distance, overlap.span(layouts[0])
+                terms = [" < ".join(map(self.code, reach))]
+                terms += [
+                    f"not ({each})" for each in self._permits.get(frozenset((target, other)), [])
+                ]
+                terms.append(self._call(overlap.share_a_byte, *layouts, distance))
+                refusal = self._call(overlap.refusal, name, other_name)
+                self._checks.append(f"if {' and '.join(terms)}: raise {refusal}")
+
+    def finish(self, result: Any) -> str:
+        """The code, as one `if` statement of a function's body."""
+        versions = [self._call(_increment_version, self._written)] if self._written else []
+        lines = [*self._checks, *versions, *self._steps, f"return {self.code(result)}"]
+        return f"if {' and '.join(self.conditions) or True}:\n " + "\n ".join(lines)
+
+    def code(self, value: Any) -> str:
+        if isinstance(value, Symbol):
+            return value.source
+        if isinstance(value, Operand):
+            return value.name
+        if isinstance(value, tuple):
+            return f"({''.join(f'{self.code(each)}, ' for each in value)})"
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.code, value))}]"
+        if type(value) is int:
+            return str(value)
+        self.constants[name := f"constant{id(value)}"] = value
+        return name
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> str:
+        return self.code(function) + self.code(arguments)
 
 
-def view(operand: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """The same memory in another layout, for a kernel."""
-    return Operand(operand.index, operand.dtype, shape, strides, operand.device, operand.aligned)
+def _is_constant(word: Any) -> bool:
+    return isinstance(word, Symbol) and not word.code
 
 
-@lru_cache(maxsize=_MOST_PLANS)
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size or 1
-    return tuple(reversed(strides))
-
-
-def _run(tensors: list[Tensor], addresses: list[int], details: Any) -> None:
-    step, arguments = details
-    step(*[tensors[each.index] if type(each) is Operand else each for each in arguments])
-
-
-def _launch(tensors: list[Tensor], addresses: list[int], details: Any) -> None:
-    family, op, packet, subject = details
+def _pack(op: str, words: list[Any]) -> bytes:
     try:
-        kernels.send(family, op, packet.fill(addresses), tensors)
-    except LaunchError as error:
-        device = tensors[0].device
-        gpu = torch.cuda.get_device_name(device) if tensors[0].is_cuda else "simulated"
-        message = f"{subject} failed on {device} ({gpu}).\n  {error.message}"
-        raise LaunchError(message, fix=error.fix) from None
+        return b"".join(
+            struct.pack("d" if isinstance(word, float) else "q", word) for word in words
+        )
+    except struct.error:
+        raise ArgumentError(f"{op} takes no integer of more than 64 bits.") from None
 
 
-@lru_cache(maxsize=_MOST_PLANS)
-def make_plan(
-    planner: Callable[..., Any], simulator: object, given: int, keywords: tuple[str, ...], *all: Any
-) -> Plan | None:
-    """The plan for `all` the arguments, of which `given` are operands and the last `keywords`."""
-    plan, split = Plan(given), len(all) - len(keywords)
-    try:
-        plan.result = planner(plan, *all[:split], **dict(zip(keywords, all[split:], strict=True)))
-    except _ReadsTensor:
-        return None
-    return plan
+def _contiguous_strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    strides = [1] * len(shape)
+    for dim in reversed(range(len(shape) - 1)):
+        strides[dim] = strides[dim + 1] * (shape[dim + 1] or 1)
+    return tuple(strides)
 
 
-_AT_ONCE = Planner()
-
-
-def function(
-    planner: Callable[Concatenate[Planner, _Parameters], _Result],
-) -> Callable[_Parameters, _Result]:
-    """Makes a public function of a planner that returns its tensors, one or several in a tuple."""
-
-    @wraps(planner)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and not needs_dispatcher(arguments := (*args, *kwargs.values())):
-            described, tensors, addresses = describe(arguments)
-            plan = make_plan(planner, simulation.active, len(tensors), tuple(kwargs), *described)
-            if plan is not None:
-                return plan.execute(tensors, addresses)
-        return planner(_AT_ONCE, *args, **kwargs)
-
-    call.__dict__["__signature__"] = _without_plan(planner)
-    return call
-
-
-def op(
-    *, mutates: tuple[str, ...], parameters: type | None = None
-) -> Callable[[Callable[Concatenate[Plan, _Parameters], None]], Callable[..., None]]:
-    """Makes an op of a planner that returns nothing. Other planners call it with their own plan.
-
-    A planner of `*arguments` takes its `parameters` from the fields of a NamedTuple.
-    """
-
-    def register(planner: Callable[..., None]) -> Callable[..., None]:
-        schema = signature(parameters) if parameters else _without_plan(planner)
-        names = tuple(schema.parameters)
-        positions = [names.index(name) for name in mutates]
-
-        def call(plan: Any, *arguments: Any) -> None:
-            if plan is _AT_ONCE:
-                dispatch(*arguments)
-                return
-            for position in positions:
-                if (written := arguments[position]) is not None and written.index < plan.given:
-                    plan.guards.append(Guard(written, names, arguments))
-            planner(plan, *arguments)
-
-        @wraps(planner)
-        def implementation(*arguments: Any) -> None:
-            described, tensors, addresses = describe(arguments)
-            plan = make_plan(call, simulation.active, len(tensors), (), *described)
-            cast(Plan, plan).execute(tensors, addresses)
-
-        implementation.__dict__["__signature__"] = schema.replace(return_annotation=None)
-        dispatch = register_op(mutates=mutates)(implementation)
-        return call
-
-    return register
-
-
-def _without_plan(planner: Callable[..., Any]) -> Signature:
-    whole = signature(planner)
-    return whole.replace(parameters=list(whole.parameters.values())[1:])
+def _explain(error: LaunchError, tensor: Tensor, subject: str, *values: Any) -> LaunchError:
+    gpu = torch.cuda.get_device_name(tensor.device) if tensor.is_cuda else "simulated"
+    where = f"{subject.format(*values)} failed on {tensor.device} ({gpu})"
+    return LaunchError(f"{where}.\n  {error.message}", fix=error.fix)

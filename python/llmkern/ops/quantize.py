@@ -7,10 +7,10 @@ from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks, rows
-from llmkern.ops.plan import Plan, Planner, function, op
+from llmkern.ops.calls import function, op
+from llmkern.ops.plan import Plan, Planner
 from llmkern.ops.torch_path import quantize as torch_path
 from llmkern.runtime.errors import ArgumentError
-from llmkern.runtime.packet import Packet
 
 QUANTIZED_DTYPES = (torch.float8_e4m3fn, torch.int8)
 _INPUT_DTYPES = (*checks.HALF_DTYPES, torch.float32)
@@ -137,5 +137,5 @@ def _quantize(plan: Plan, x: Tensor, out: Tensor, *vectors: Tensor | None) -> No
         plan.run(torch_path.quantize, x, out, *vectors)
         return
     source, result = rows.matrix(x) or rows.matrix(plan.copy(x)), rows.destination(plan, out)
-    plan.launch("quantize", "quantize", Packet(source, rows.matrix(result), *vectors))
+    plan.launch("quantize", "quantize", source, rows.matrix(result), *vectors)
     rows.deliver(plan, result, out)

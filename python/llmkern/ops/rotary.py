@@ -1,14 +1,16 @@
 """Rotary position embedding."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks
-from llmkern.ops.plan import Plan, Planner, function, op
+from llmkern.ops.calls import function, op
+from llmkern.ops.plan import Plan, Planner
 from llmkern.ops.torch_path import rotary as torch_path
 from llmkern.runtime.errors import ArgumentError
-from llmkern.runtime.packet import Packet
 
 _DTYPES = (*checks.HALF_DTYPES, torch.float32)
 
@@ -43,7 +45,7 @@ def apply_rotary_emb(
             raise checks.wrong_shape("x", x, "(tokens, heads, dim), since cu_seqlens is given")
         batch = checks.boundaries("cu_seqlens", cu_seqlens, device)
         # It only lets tables that are too short be refused, which is not worth waiting for a GPU.
-        is_known = isinstance(max_seqlen, int) and not torch.compiler.is_compiling()
+        is_known = not torch.compiler.is_compiling() and isinstance(max_seqlen, Integral)
         longest = checks.count(plan, "max_seqlen", max_seqlen) if is_known else 0
 
     offsets, offset = None, 0
@@ -93,7 +95,7 @@ def _rotary(
     """Write `source` to `x`, turned. Without a source, turn `x` in place."""
     if kernels.serves(x):
         indices = plan.contiguous(seqlen_offsets), plan.contiguous(cu_seqlens)
-        plan.launch("rotary", "rotary", Packet(x, source, cos, sin, *indices, offset, interleaved))
+        plan.launch("rotary", "rotary", x, source, cos, sin, *indices, offset, interleaved)
     else:
         indices = seqlen_offsets, cu_seqlens
         plan.run(torch_path.rotary, x, source, cos, sin, *indices, offset, interleaved)

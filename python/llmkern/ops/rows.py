@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llmkern.ops import checks
-from llmkern.ops.plan import Plan, view
+from llmkern.ops.plan import Plan
 from llmkern.runtime.errors import ArgumentError
 
 MAX_EXTENT = 1 << 30  # The kernels count rows and columns in 32 bits, tile overhang included.
@@ -27,7 +27,7 @@ def matrix(operand: Any) -> Any:
             return None
         rows *= size
     dense = column_stride == 1 or columns < 2
-    return view(operand, (rows, columns), (row_stride, 1)) if dense else None
+    return operand.view((rows, columns), (row_stride, 1)) if dense else None
 
 
 def destination(plan: Plan, out: Tensor) -> Any:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from llmkern._C import kernels
 from llmkern.ops import checks, rows
-from llmkern.ops.plan import Plan, Planner, function, op, view
+from llmkern.ops.calls import function, op
+from llmkern.ops.plan import Plan, Planner
 from llmkern.ops.quantize import QUANTIZED_DTYPES
 from llmkern.ops.torch_path import scaled_mm as torch_path
 from llmkern.runtime.errors import ArgumentError
-from llmkern.runtime.packet import Packet
 
 _ALIGNMENT = 16  # Of K and of every row's address, for cp.async and TMA.
 _INT8_DEPTH = 1 << 17  # This many products of -128 and -128 overflow the tensor cores' int32.
@@ -132,14 +132,12 @@ def _scaled_mm(
     if not _is_aligned(b, 0, padded_depth):
         padded = plan.new(b, (channels, padded_depth))
         plan.run(_pad, padded, b, 0)
-        right = view(padded, (padded_depth, channels), (1, padded_depth))
+        right = padded.view((padded_depth, channels), (1, padded_depth))
 
     result, family = rows.destination(plan, out), "scaled_mm_int8" if is_int8 else "scaled_mm_fp8"
-    packet = Packet(
-        left, right, rows.matrix(result), *map(plan.contiguous, vectors), splits, use_fast_accum
-    )
-    subject = f"scaled_mm of {a.shape} by {b.shape}, from {a.dtype} to {out.dtype},"
-    plan.launch(family, family, packet, subject)
+    arguments = left, right, rows.matrix(result), *map(plan.contiguous, vectors)
+    subject = "scaled_mm of {} by {}, from {} to {},", a.shape, b.shape, a.dtype, out.dtype
+    plan.launch(family, family, *arguments, splits, use_fast_accum, subject=subject)
     rows.deliver(plan, result, out)
 
 
@@ -148,7 +146,7 @@ def _is_aligned(matrix: Any, k: int, depth: int) -> bool:
     sizes, strides = matrix.shape, matrix.strides
     between = strides[1 - k] if sizes[1 - k] > 1 else depth
     is_dense = sizes[k] == depth and strides[k] == 1 and between >= depth
-    return bool(is_dense and matrix.aligned and between % _ALIGNMENT == 0)
+    return bool(is_dense and matrix.is_aligned and between % _ALIGNMENT == 0)
 
 
 def _pad(padded: Tensor, operand: Tensor, k: int) -> None:

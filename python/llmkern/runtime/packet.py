@@ -1,73 +1,99 @@
 """An op's arguments as the words that `llmkern/op.h` describes."""
 
-from array import array
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from struct import Struct
-from struct import error as TooLarge
+from numbers import Integral
 from typing import Any
 
 from .errors import ArgumentError
-from .operands import Operand
 
 _ABSENT, _INTEGER, _REAL, _TENSOR = range(4)
 _DTYPES = (  # In the order of llmkern::Dtype.
     *("bool", "uint8", "int8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
 )
-_word, _integer, _real = Struct("q").pack, Struct("qq").pack, Struct("qd").pack
-_NONE = _word(_ABSENT)
 
 
-class Packet:
-    """Operands, numbers and None, packed. Only the tensors' addresses are still to be filled in."""
-
-    __slots__ = "_gaps", "_words"
-
-    def __init__(self, *arguments: Any) -> None:
-        body = bytearray(_word(len(arguments)))
-        gaps = []  # A word, and the index of the tensor whose address it takes.
-        try:
-            for argument in arguments:
-                if argument is None:
-                    body += _NONE
-                elif type(argument) is Operand:
-                    gaps.append((len(body) // 8 + 1, argument.index))
-                    body += argument.packed or _pack(argument)
-                elif isinstance(argument, int):
-                    body += _integer(_INTEGER, argument)
-                elif isinstance(argument, float):
-                    body += _real(_REAL, argument)
-                else:
-                    raise TypeError
-        except (TooLarge, TypeError):
-            position = [each is argument for each in arguments].index(True) + 1
-            found = argument if isinstance(argument, int) else f"a {type(argument).__name__}"
+class _TensorHeaders(dict[object, int]):
+    def __missing__(self, dtype: object) -> int:
+        name = str(dtype).removeprefix("torch.")
+        if name not in _DTYPES:
             raise ArgumentError(
-                f"The op's argument {position} is {found}.",
-                fix="Pass a tensor, None, a float, or an int of up to 64 bits.",
-            ) from None
-        self._words, self._gaps = array("q", body), gaps
-
-    def fill(self, addresses: Sequence[int]) -> bytes:
-        words = self._words[:]
-        for word, index in self._gaps:
-            words[word] = addresses[index]
-        return words.tobytes()
+                f"A kernel cannot take a tensor of {dtype}.",
+                fix=f"Convert it to one of {', '.join(_DTYPES)}.",
+            )
+        self[dtype] = _TENSOR | _DTYPES.index(name) << 8
+        return self[dtype]
 
 
-def _pack(operand: Operand) -> bytes:
-    header, pack = _format(operand.dtype, len(operand.shape))
-    operand.packed = pack(header, 0, *operand.shape, *operand.strides)
-    return operand.packed
+_TENSOR_HEADERS = _TensorHeaders()
+
+
+class _Kinds(dict[type, int]):
+    """Looking a type up here takes less time than `isinstance` takes to say no."""
+
+    def __missing__(self, of: type) -> int:
+        self[of] = (
+            _INTEGER if issubclass(of, Integral) else _REAL if issubclass(of, float) else _TENSOR
+        )
+        return self[of]
+
+
+_KINDS = _Kinds()
+
+
+def words(arguments: Sequence[Any]) -> list[Any]:
+    """Integers, but for the value of a float."""
+    found: list[Any] = [len(arguments)]
+    for argument in arguments:
+        if argument is None:
+            found.append(_ABSENT)
+        elif (kind := _KINDS[type(argument)]) == _TENSOR:
+            strides = argument.stride()
+            found += _TENSOR_HEADERS[argument.dtype] | len(strides) << 16, argument.data_ptr()
+            found += argument.shape
+            found += strides
+        else:
+            found += kind, argument
+    return found
 
 
 @cache
-def _format(dtype: object, ndim: int) -> tuple[int, Callable[..., bytes]]:
-    name = str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
+def _packer(*kinds: type) -> Callable[..., bytes]:
+    return struct.Struct("".join("d" if issubclass(kind, float) else "q" for kind in kinds)).pack
+
+
+def _pack(arguments: Sequence[Any]) -> bytes:
+    found = words(arguments)
+    return _packer(*map(type, found))(*found)
+
+
+def pack(op: str, arguments: Sequence[Any]) -> bytes:
+    try:
+        return _pack(arguments)
+    except (AttributeError, struct.error) as error:
         raise ArgumentError(
-            f"A kernel cannot take a tensor of {dtype}.",
-            fix=f"Convert it to one of {', '.join(_DTYPES)}.",
+            f"{op}: {next(_misfits(arguments))}",
+            fix="Pass a tensor, None, a float, or an int of up to 64 bits.",
+        ) from error
+
+
+def _misfits(arguments: Sequence[Any]) -> Iterator[str]:
+    for position, argument in enumerate(arguments, 1):
+        try:
+            _pack([argument])
+        except struct.error:
+            yield f"argument {position} is {argument}"
+        except AttributeError:
+            yield f"argument {position} is a {type(argument).__name__}"
+
+
+def require_memory(tensor: Any) -> None:
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel():
+        raise ArgumentError(
+            f"The {tensor.dtype} {type(tensor).__name__} of shape {tuple(tensor.shape)} has no "
+            "memory of its own: its address is null.",
+            fix="Pass the tensor that holds the values, such as a DTensor's .to_local(), or a "
+            "sharded or offloaded parameter once it is gathered.",
         )
-    return _TENSOR | _DTYPES.index(name) << 8 | ndim << 16, Struct(f"{2 + 2 * ndim}q").pack

@@ -18,9 +18,8 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .operands import SCALARS
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _is_profiling = _C._autograd._profiler_enabled
 

@@ -7,8 +7,7 @@ import torch
 from . import simulation, torch_builds
 from .installed import Installed
 from .loader import Loader, Support
-from .operands import describe
-from .packet import Packet
+from .packet import pack, require_memory
 
 
 class Shim:
@@ -42,8 +41,11 @@ class Shim:
         self, kernel: str, op: str, first: torch.Tensor, *rest: torch.Tensor | float | None
     ) -> None:
         """Run `op` of the family `kernel` on the device of `first`, on its current stream."""
-        described, tensors, addresses = describe((first, *rest))
-        self.send(kernel, op, Packet(*described).fill(addresses), tensors)
+        arguments = first, *rest
+        tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        for tensor in tensors:
+            require_memory(tensor)
+        self.send(kernel, op, pack(op, arguments), tensors)
 
     def send(self, kernel: str, op: str, body: bytes, tensors: list[torch.Tensor]) -> None:
         """Like `call`, for packed arguments. Scratch memory is added to their `tensors`."""

@@ -91,7 +91,7 @@ def make_problem(
     """
     shape, device = q.shape, q.device
     heads = shape[-2]
-    if backend is not None and backend not in BACKENDS:
+    if backend is not None and backend not in list(BACKENDS):
         raise ArgumentError(f"backend must be None or one of {list(BACKENDS)}, but is {backend!r}.")
     num_splits = checks.integer(plan, "num_splits", num_splits)
     if not 0 <= num_splits <= limits.MAX_SPLITS:
@@ -100,7 +100,7 @@ def make_problem(
             fix="Pass 0, which splits as much as helps.",
         )
     scale = (
-        shape[-1] ** -0.5
+        float(shape[-1]) ** -0.5
         if softmax_scale is None
         else _number(plan, "softmax_scale", softmax_scale)
     )

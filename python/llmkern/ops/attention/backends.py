@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 from llmkern._C import kernels
 from llmkern.ops.attention.problem import Problem
@@ -30,8 +29,6 @@ def _beyond_fa3(problem: Problem) -> list[str]:
     options = []
     if k.dtype != problem.q.dtype:
         options.append("an FP8 cache")
-    if problem.block_mask is not None:
-        options.append("a block_mask")
     if not (k.stride()[-3] and v.stride()[-3]) and k.shape[-3] > 1 and k.numel():
         options.append("k or v with a stride of 0 between tokens")
     return options
@@ -79,7 +76,9 @@ def choose(problem: Problem) -> Choice:
 
     prefill = _prefill(problem)
     if _may_hold_decodes(problem):
-        return _with_decode(prefill.kernels, prefill.reason, max(_MIXED_ROWS // group, 1))
+        short = max(_MIXED_ROWS // group, 1)
+        reason = f"{prefill.reason}, and sequences of up to {short} queries decode"
+        return Choice((*prefill.kernels, "decode"), reason, short)
     return prefill
 
 
@@ -94,19 +93,8 @@ def _prefill(problem: Problem) -> Choice:
         elif problem.max_seqlen_q * problem.group <= BACKENDS[name].half_tile:
             obstacle = f"the sequences would leave half of {name}'s tiles empty"
         else:
-            return _for_many_queries(name, "and", f"{name} is written for this GPU")
-    return _for_many_queries(_GENERAL, "but", obstacle)
-
-
-@cache
-def _for_many_queries(name: str, joint: str, remark: str) -> Choice:
-    return Choice((name,), f"there are many queries, {joint} {remark.removesuffix('.')}")
-
-
-@cache
-def _with_decode(prefill: tuple[str, ...], reason: str, short: int) -> Choice:
-    reason = f"{reason}, and sequences of up to {short} queries decode"
-    return Choice((*prefill, "decode"), reason, short)
+            return Choice((name,), f"{_MANY_QUERIES}, and {name} is written for this GPU")
+    return Choice((_GENERAL,), f"{_MANY_QUERIES}, but {obstacle.removesuffix('.')}")
 
 
 def _support(name: str, problem: Problem) -> Support:
@@ -142,6 +130,7 @@ _REQUESTED = {
     backend: Choice((backend,), f'backend="{backend}" asks for it', _ALL * (backend == "decode"))
     for backend in BACKENDS
 }
+_MANY_QUERIES = "there are enough queries to fill the tensor cores"
 _SPLITS_REQUESTED = Choice(("decode",), "num_splits asks for the keys to be split", _ALL)
 _FEW_QUERIES = Choice(
     ("decode",), "with so few queries, a prefill's tiles would be mostly empty", _ALL

@@ -7,8 +7,9 @@ from torch import Tensor
 from llmkern.ops import checks, kv_cache, kv_layout
 from llmkern.ops.attention.arguments import Window, check_operands, make_problem
 from llmkern.ops.attention.flash import run
+from llmkern.ops.calls import function
 from llmkern.ops.kv_layout import BATCHED, PAGED
-from llmkern.ops.plan import Planner, function
+from llmkern.ops.plan import Planner
 from llmkern.ops.rotary import check_tables
 from llmkern.runtime.errors import ArgumentError
 

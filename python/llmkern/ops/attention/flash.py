@@ -8,8 +8,9 @@ from llmkern.ops import checks, kv_layout
 from llmkern.ops.attention.arguments import Window, check_operands, make_problem, refuse_dropout
 from llmkern.ops.attention.op import attention
 from llmkern.ops.attention.problem import Problem
+from llmkern.ops.calls import function
 from llmkern.ops.kv_layout import BATCHED, PACKED, PAGED
-from llmkern.ops.plan import Planner, function
+from llmkern.ops.plan import Planner
 from llmkern.runtime.errors import ArgumentError
 
 

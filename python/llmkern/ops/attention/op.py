@@ -9,16 +9,18 @@ from llmkern.ops import kv_layout
 from llmkern.ops.attention.arguments import check_maxima
 from llmkern.ops.attention.backends import BACKENDS, choose
 from llmkern.ops.attention.problem import Problem
-from llmkern.ops.plan import Plan, op, view
+from llmkern.ops.calls import op
+from llmkern.ops.plan import Plan
 from llmkern.ops.torch_path import attention as torch_path
-from llmkern.runtime.packet import Packet
 
-_POSITIONS = {name: position for position, name in enumerate(Problem._fields)}
-_CONTIGUOUS = [
-    _POSITIONS[name]
-    for name in Problem._fields
-    if name.startswith(("cu_seqlens", "seqused", "cache_", "bidirectional"))
-]
+_INDICES = (
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "seqused_k",
+    "cache_batch_idx",
+    "cache_leftpad",
+    "bidirectional_ranges",
+)
 
 
 @op(mutates=("out", "lse"), parameters=Problem)
@@ -32,22 +34,16 @@ def attention(plan: Plan, *arguments: Any) -> None:
     if 0 in problem.q.shape:
         return
 
-    choice, inputs = choose(problem), list(problem)
-    inputs[_POSITIONS["backend"]] = choice.short_queries
-    inputs[_POSITIONS["block_table"]] = kv_layout.dense_rows(plan, problem.block_table)
-    for position in _CONTIGUOUS:
-        if inputs[position] is not None:
-            inputs[position] = plan.contiguous(inputs[position])
-    q, k, v, out, lse = arguments[:5]
+    choice, (q, k, v, out, lse) = choose(problem), arguments[:5]
     q, k, v = _aligned(plan, q), _aligned(plan, k), _aligned(plan, v)
-    result = out if _is_aligned(out) else plan.new(out)
-    inputs[:4] = q, k, v, result
-    if len(q.shape) == 3 and problem.cu_seqlens_q is None:
-        inputs[:5] = _one_token(q, 1), k, v, _one_token(result, 1), lse and _one_token(lse, 2)
-
-    packet = Packet(*inputs)
+    result = target = out if _is_aligned(out) else plan.new(out)
+    if q.ndim == 3 and problem.cu_seqlens_q is None:
+        q, target, lse = _one_token(q, 1), _one_token(result, 1), lse and _one_token(lse, 2)
+    table = kv_layout.dense_rows(plan, problem.block_table)
+    indices = {name: plan.contiguous(getattr(problem, name)) for name in _INDICES}
+    inputs = problem._replace(q=q, k=k, v=v, out=target, lse=lse, block_table=table, **indices)
     for name in choice.kernels:
-        plan.launch(BACKENDS[name].family, name, packet)
+        plan.launch(BACKENDS[name].family, name, *inputs[:-1], choice.short_queries)
     if result is not out:
         plan.run(Tensor.copy_, out, result)
 
@@ -56,7 +52,7 @@ def _is_aligned(operand: Any) -> Any:
     """Whether every row is contiguous and begins on 16 bytes."""
     strides = operand.strides
     steps = strides[0] | strides[-3] | strides[-2]
-    return operand.aligned and strides[-1] == 1 and not steps * operand.dtype.itemsize % 16
+    return operand.is_aligned and strides[-1] == 1 and not steps * operand.dtype.itemsize % 16
 
 
 def _aligned(plan: Plan, operand: Any) -> Any:
@@ -66,4 +62,4 @@ def _aligned(plan: Plan, operand: Any) -> Any:
 def _one_token(operand: Any, dim: int) -> Any:
     """With an axis of tokens at `dim`."""
     shape, strides = operand.shape, operand.strides
-    return view(operand, (*shape[:dim], 1, *shape[dim:]), (*strides[:dim], *strides[dim - 1 :]))
+    return operand.view((*shape[:dim], 1, *shape[dim:]), (*strides[:dim], *strides[dim - 1 :]))

@@ -72,7 +72,7 @@ def _sequences(problem: Problem) -> Iterator[_Sequence]:
                     fix="Pass the running sum of the sequences' lengths, beginning with 0.",
                 )
             end, room = start + (end if used else given), start + given
-        if (used and used[i] < 0) or not 0 <= start <= end <= room:
+        if (used and used[i] < 0 and end > 0) or not 0 <= start <= end <= room:
             raise ArgumentError(
                 f"Sequence {i} has its keys from {start} to {end}, but there is room for {room}.",
                 fix="Check its length (seq_lens, seqused_k or cache_seqlens) and any cache_leftpad "
