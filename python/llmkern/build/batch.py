@@ -1,18 +1,16 @@
 """Several wheels from one request, where one that fails does not lose the others."""
 
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from llmkern.build import wheel
 from llmkern.build.builder import Builder
+from llmkern.build.install import destination
 from llmkern.project.identifier import BuildId, label_of
 from llmkern.runtime.errors import LlmkernError, RequestError
 from llmkern.toolchain import display
-from llmkern.toolchain.process import open_log
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,8 @@ def split(builds: Sequence[BuildId], *, bundle: bool, install: bool) -> list[Seq
             f"This builds {len(wheels)} wheels, and only one can be installed.",
             fix="Add --bundle, or give a single --cuda.",
         )
+    if install:
+        destination()  # Without one, say so before the build.
     return list(wheels)
 
 
@@ -53,16 +53,3 @@ def build_each(builder: Builder, wheels: Sequence[Sequence[BuildId]], out: Path)
             display.report(failure := error)
         outcomes.append(Outcome(label_of(builds), time.monotonic() - start, built, failure))
     return outcomes
-
-
-def install(built: Path) -> None:
-    """Install into the running Python, even over a build with the same version."""
-    # uv's environments have no pip.
-    installer = [sys.executable, "-m", "pip"] if find_spec("pip") else ["uv", "pip"]
-    python = [] if find_spec("pip") else ["--python", sys.executable]
-    with open_log() as log:
-        log.run(
-            "Installing the wheel",
-            [*installer, "install", *python, "--force-reinstall", "--no-deps", built.absolute()],
-            fix=f"The wheel is built. Install {built} yourself.",
-        )

@@ -1,5 +1,4 @@
 import json
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +14,7 @@ def build(
     bundle: Annotated[bool, Option("--bundle", help="Put all versions in one wheel.")] = False,
     out: Annotated[Path, Option(metavar="DIR", help="Where wheels go.")] = Path("dist"),
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
-    install: Annotated[bool, Option("--install", help="Install the wheel here.")] = False,
+    install: Annotated[bool, Option("--install", help="Install the wheel too.")] = False,
     toolchain: Annotated[
         str, Option(metavar="locked|system", help="system: this machine's nvcc, offline.")
     ] = "locked",
@@ -40,6 +39,7 @@ def build(
     from rich.filesize import decimal
 
     from llmkern.build import batch
+    from llmkern.build import install as installing
     from llmkern.build.builder import Options
     from llmkern.build.builders import builder_for
     from llmkern.project.project import enclosing_root
@@ -72,7 +72,7 @@ def build(
     if status := max(outcome.error.exit_status if outcome.error else 0 for outcome in outcomes):
         raise Exit(status)
     if install:
-        batch.install(wheels[0])
-        display.say(f"Installed {wheels[0].name}\nNext: llmkern doctor")
+        installing.install(wheels[0])
+        display.say("Next: llmkern doctor")
     else:
-        display.say(f"Next: pip install {shlex.quote(str(wheels[-1]))}")
+        display.say(f"Next: {installing.command_for(wheels[-1])}")

@@ -78,6 +78,7 @@ SmNumber = Annotated[int, _parsed(lambda text: known_target(text).sm)]
 Many = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=55)]
 Line = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]+$")]
+MacroValue = Annotated[Line, BeforeValidator(lambda v: str(v).lower() if type(v) is bool else v)]
 
 
 class _Table(BaseModel):
@@ -131,7 +132,7 @@ def unknown_to(target: Target, cuda: CudaVersion) -> str:
 
 class Source(_Table):
     file: Annotated[str, AfterValidator(_source_path)]
-    each: dict[Identifier, Annotated[Many[Line], Field(min_length=1)]] = {}
+    each: dict[Identifier, Annotated[Many[MacroValue], Field(min_length=1)]] = {}
     sms: Annotated[Many[SmNumber], Field(min_length=1)] | None = None
     except_sms: Many[SmNumber] = []
 

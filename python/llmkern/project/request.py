@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from llmkern.project.matrix import known_target
 from llmkern.runtime.errors import RequestError
 from llmkern.runtime.machine import probe
-from llmkern.runtime.targets import CudaVersion, Target
+from llmkern.runtime.targets import SMS, CudaVersion, Target
 
 ARCH_VARIABLE = "TORCH_CUDA_ARCH_LIST"
 _GENERATIONS = {"ampere": "80 86", "ada": "89", "hopper": "90", "blackwell": "100 120"}
+_OLD_GENERATIONS = "kepler", "maxwell", "pascal", "volta", "turing"
+_SUFFIXES = r"\+ptx$|-real$|-virtual$"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Request:
         targets: list[Target] = []
         notes = []
         for word in _words(arch, "GPU architecture"):
-            name = re.sub(r"\+ptx$|-real$|-virtual$", "", word.lower())
+            name = re.sub(_SUFFIXES, "", word.lower())
             if word.lower().endswith(("+ptx", "-virtual")):
                 notes.append(f"{word} gives machine code alone: the loader never compiles PTX.")
             names = _gpus_present() if name == "native" else _GENERATIONS.get(name, name).split()
@@ -52,14 +54,26 @@ class Request:
         if self.targets or not listed:
             return self
         try:
-            request = Request.parse(arch=[listed])
+            # Images set it for all that torch supports, which reaches back further than we do.
+            words = _words([listed], "GPU architecture")
+            old = [word for word in words if _is_too_old(word)]
+            request = Request.parse(arch=[word for word in words if word not in old] or words)
         except RequestError as error:
             raise RequestError(
                 f"{ARCH_VARIABLE} is {listed!r}. {error.message}",
                 fix=f"{error.fix} Or unset the variable, or give the architectures as an option.",
             ) from None
         notes = f"The architectures come from {ARCH_VARIABLE}={listed}.", *request.notes
+        if old:
+            notes += (f"Left out {', '.join(old)}: the kernels need sm{min(SMS)} or newer.",)
         return replace(self, targets=request.targets, notes=notes)
+
+
+def _is_too_old(word: str) -> bool:
+    name = re.sub(_SUFFIXES, "", word.lower())
+    if name in ("native", *_GENERATIONS):
+        return False
+    return name.startswith(_OLD_GENERATIONS) or Target.parse(name).sm < min(SMS)
 
 
 def _words(values: Iterable[str], what: str) -> list[str]:

@@ -84,8 +84,12 @@ def install_command(root: Path, entries: Sequence[Entry]) -> str | None:
 
 
 def _check_address(url: str) -> None:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.query:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or "@" in parts.netloc or parts.query or parts.fragment:
         raise RequestError(
             "--hosted-at takes the public address of a folder.",
             fix="Give an http or https URL with no password and no query: the pages will show it.",
