@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,7 +58,15 @@ def test_torchs_variable_counts_only_where_no_architecture_is_given(monkeypatch)
     assert Request.parse(arch=["sm120"]).or_environment().targets == (Target(120),)
 
 
+@pytest.mark.parametrize("listed", ["5.2 7.5 8.0 9.0+PTX", "Turing;7.0+PTX;8.0;Hopper"])
+def test_old_sms_in_torchs_variable_are_left_out_with_a_note(monkeypatch, listed):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    request = Request().or_environment()
+    assert request.targets == (Target(80), Target(90))
+    assert re.match(r"Left out (5\.2, 7\.5|Turing, 7\.0\+PTX):", request.notes[-1])
+
+
 def test_a_mistake_in_torchs_variable_is_blamed_on_it(monkeypatch):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.0")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
     with pytest.raises(RequestError, match=r"TORCH_CUDA_ARCH_LIST .* sm75 is too old"):
         Request().or_environment()
