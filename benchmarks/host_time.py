@@ -15,7 +15,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -36,49 +35,61 @@ def calls(device: str, step: int) -> Calls:
     """Llama's heads, on so few tokens that a GPU keeps up. Only the caches outlast a `step`."""
 
     def half(*shape: int) -> torch.Tensor:
-        return torch.zeros(shape, dtype=torch.half, device=device)
+        return torch.empty(shape, dtype=torch.half, device=device)
 
     def ints(values: Any) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     batch, tokens = 2 + step, 65 + step
     q, k, v = half(1, tokens, 32, 128), half(1, tokens, 8, 128), half(1, tokens, 8, 128)
-    packed, prompt, cos = (q[0], k[0], v[0]), ints([0, tokens]), half(tokens, 64)
+    packed_q, packed_k, packed_v = q[0], k[0], v[0]
+    prompt, cos = ints([0, tokens]), half(tokens, 64)
     step_q, step_k, step_v = half(batch, 1, 32, 128), half(batch, 1, 8, 128), half(batch, 1, 8, 128)
     token_q, token_k, token_v = step_q[:, 0], step_k[:, 0], step_v[:, 0]
     out, lse, slots = half(batch, 32, 128), half(32, batch).float(), ints(range(batch)).long()
     # As in vLLM, keys and values alternate in one tensor.
     k_cache, v_cache = half(8, 8, 64, 256).transpose(1, 2).chunk(2, -1)
     table, lengths = ints([[0, 1, 2, 3]] * batch), ints([200] * batch)
-    paged = {"block_table": table, "seqused_k": lengths}
     decodes, mixed = ints(range(batch + 1)), ints([*range(batch), tokens])
-    cached = {"cache_seqlens": lengths, "block_table": table}
-    weight = torch.zeros(256, 4096, dtype=torch.int8, device=device).T
+    weight = torch.empty(256, 4096, dtype=torch.int8, device=device).T
     x, a, one = half(batch, 4096), half(batch, 4096).to(torch.int8), half(1).float()
 
     dense, varlen = llmkern.flash_attn_func, llmkern.flash_attn_varlen_func
-    with_kvcache, caches = llmkern.flash_attn_with_kvcache, (k_cache, v_cache)
+    with_kvcache = llmkern.flash_attn_with_kvcache
     return {
-        "flash_attn_func": partial(dense, q, k, v, causal=True),
-        "flash_attn_varlen_func": partial(
-            varlen, *packed, prompt, prompt, tokens, tokens, causal=True
+        "flash_attn_func": lambda: dense(q, k, v, causal=True),
+        "flash_attn_varlen_func": lambda: varlen(
+            packed_q, packed_k, packed_v, prompt, prompt, tokens, tokens, causal=True
         ),
-        "flash_attn_varlen_func, paged decode": partial(
-            varlen, token_q, *caches, decodes, None, 1, 256, out=out, **paged
+        "flash_attn_varlen_func, paged decode": lambda: varlen(
+            token_q,
+            k_cache,
+            v_cache,
+            decodes,
+            None,
+            1,
+            256,
+            out=out,
+            block_table=table,
+            seqused_k=lengths,
         ),
-        "flash_attn_varlen_func, mixed batch": partial(
-            varlen, packed[0], *caches, mixed, None, 64, 256, **paged
+        "flash_attn_varlen_func, mixed batch": lambda: varlen(
+            packed_q, k_cache, v_cache, mixed, None, 64, 256, block_table=table, seqused_k=lengths
         ),
-        "flash_attn_with_kvcache": partial(with_kvcache, step_q, *caches, **cached),
-        "flash_attn_with_kvcache, appending": partial(
-            with_kvcache, step_q, *caches, step_k, step_v, **cached
+        "flash_attn_with_kvcache": lambda: with_kvcache(
+            step_q, k_cache, v_cache, cache_seqlens=lengths, block_table=table
         ),
-        "paged_attention": partial(llmkern.paged_attention, token_q, *caches, table, lengths),
-        "write_kv_cache": partial(llmkern.write_kv_cache, token_k, token_v, *caches, slots),
-        "apply_rotary_emb": partial(llmkern.apply_rotary_emb, q, cos, cos),
-        "merge_attn_states": partial(llmkern.merge_attn_states, token_q, lse, out, lse),
-        "quantize": partial(llmkern.quantize, x, torch.int8),
-        "scaled_mm": partial(llmkern.scaled_mm, a, weight, one, one, torch.half),
+        "flash_attn_with_kvcache, appending": lambda: with_kvcache(
+            step_q, k_cache, v_cache, step_k, step_v, cache_seqlens=lengths, block_table=table
+        ),
+        "paged_attention": lambda: llmkern.paged_attention(
+            token_q, k_cache, v_cache, table, lengths
+        ),
+        "write_kv_cache": lambda: llmkern.write_kv_cache(token_k, token_v, k_cache, v_cache, slots),
+        "apply_rotary_emb": lambda: llmkern.apply_rotary_emb(q, cos, cos),
+        "merge_attn_states": lambda: llmkern.merge_attn_states(token_q, lse, out, lse),
+        "quantize": lambda: llmkern.quantize(x, torch.int8),
+        "scaled_mm": lambda: llmkern.scaled_mm(a, weight, one, one, torch.half),
     }
 
 
@@ -92,6 +103,9 @@ def without_a_gpu(warm_up: Calls) -> Iterator[None]:
         assert simulation.active
         loader = simulation.active.loader("llmkern")
 
+    # Like torch's allocator for GPUs, keep freed memory: M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+    for parameter, size in (-1, 1 << 30), (-3, 1 << 25):
+        ctypes.CDLL("libc.so.6").mallopt(parameter, size)
     succeed = ctypes.CDLL("libm.so.6").fegetround  # Any C function that returns 0 at once.
     for family in "fa2", "paged_attention", "rotary", "quantize", "scaled_mm_int8":
         loader.library(family, 0).handle.llmkern_sim_attach(succeed)

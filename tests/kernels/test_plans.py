@@ -1,13 +1,16 @@
 """Calls that look alike share one plan. That must never show in their results."""
 
 from dataclasses import replace
+from functools import partial
+from random import Random
 
 import pytest
 import torch
 
 import llmkern
+from llmkern._C import kernels
 from llmkern.errors import ArgumentError
-from llmkern.ops.calls import plans
+from llmkern.ops import calls
 from support.attention import LAYOUTS, RAGGED_LAYOUTS, Case, ints
 
 pytestmark = pytest.mark.places("sm80", "gpu")
@@ -15,7 +18,7 @@ EVERYTHING = Case((), (40, 75), heads=4, causal=True, alibi=True, sinks=True, fp
 
 
 def plans_made():
-    return {form: known.run for form, known in plans.items()}
+    return {form: known.run for form, known in calls.plans.items()}
 
 
 def normal(place, *shape):
@@ -120,3 +123,93 @@ def test_a_scale_given_as_a_number_is_not_remembered(place):
     q, v = normal(place, 1, 1, 1, 64), normal(place, 1, 1, 1, 64).to(torch.float8_e4m3fn)
     for scale in 2.0, 2.0, 4.0, 2.0:
         assert torch.equal(llmkern.flash_attn_func(q, v, v, v_scale=scale), scale * v.half())
+
+
+def varied_calls(random, batch, tokens):
+    """Every function, at these sizes."""
+
+    def half(*shape):
+        return torch.zeros(shape, dtype=torch.half)
+
+    q, k, cos, lse = (
+        half(batch, tokens, 4, 64),
+        half(batch, tokens, 2, 64),
+        half(4096, 32),
+        torch.zeros(batch, 4, tokens),
+    )
+    keys, starts = random.choice([16, 256, 4096]), ints(range(batch + 1)) * tokens
+    caches, table, lengths = (
+        half(2, 2, 16, 2, 64),
+        torch.zeros(batch, keys // 16).int(),
+        ints([1] * batch),
+    )
+    paged = {"block_table": table, "seqused_k": lengths, "out": q.flatten(0, 1)}
+    a, one = torch.zeros(batch, tokens, random.choice([16, 17]), dtype=torch.int8), torch.ones(1)
+    longest = random.choice([tokens, 1, 2 * tokens])
+    return [
+        partial(llmkern.flash_attn_func, q, k, k, causal=True, return_softmax_lse=True),
+        partial(
+            llmkern.flash_attn_varlen_func,
+            q.flatten(0, 1),
+            *caches,
+            starts,
+            None,
+            longest,
+            keys,
+            **paged,
+        ),
+        partial(
+            llmkern.flash_attn_with_kvcache,
+            q,
+            *caches,
+            k[:, :1],
+            k[:, :1],
+            cos,
+            cos,
+            lengths,
+            block_table=table,
+        ),
+        partial(llmkern.paged_attention, q[:, 0], *caches, table, lengths),
+        partial(llmkern.write_kv_cache, k[0], k[0], *caches, ints(range(tokens))),
+        partial(llmkern.apply_rotary_emb, q, cos, cos, seqlen_offsets=tokens, inplace=True),
+        partial(llmkern.merge_attn_states, q, lse, q, lse),
+        partial(llmkern.quantize, q[..., : random.choice([63, 64])], torch.int8),
+        partial(llmkern.scaled_mm, a, a[0].T, one, one, torch.half),
+    ]
+
+
+@pytest.mark.places("sm90")
+def test_a_plan_made_for_other_sizes_sends_what_one_made_for_these_would(place, monkeypatch):
+    def sent(call):
+        """Without the addresses of new tensors, which differ."""
+        packets.clear()
+        call()
+        return packets[:]
+
+    def record(family, op, body, tensors):
+        places = {tensor.data_ptr(): i for i, tensor in enumerate(tensors)}
+        packets.append((op, [places.get(word, word) for word in memoryview(body).cast("q")]))
+
+    packets, random, grown, made = [], Random(0), {}, 0
+    monkeypatch.setattr(kernels, "send", record)
+    for _ in range(150):
+        for call in varied_calls(
+            random, random.randint(1, 4), random.choice([1, 2, random.randint(3, 99)])
+        ):
+            monkeypatch.setattr(calls, "plans", {})
+            expected = sent(call)
+            monkeypatch.setattr(calls, "plans", grown)
+            before = plans_made()
+            assert sent(call) == expected != []
+            made += plans_made() != before
+    assert made < 150  # Of 1,350 calls, so no planner ties its plan to one size.
+
+
+@pytest.mark.places("cpu")
+def test_a_plan_made_for_other_sizes_still_checks_them(place):
+    for tokens in 3, 4, 5:
+        llmkern.flash_attn_func(*normal(place, 3, tokens, tokens, 1, 8))
+    q, k, v = normal(place, 3, 6, 6, 1, 8)
+    for wrong in (q[:5], k, v), (q, k, v[:, :5]):
+        with pytest.raises(ArgumentError, match="must have shape"):
+            llmkern.flash_attn_func(*wrong)

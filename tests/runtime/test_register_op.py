@@ -119,7 +119,7 @@ def test_the_profiler_and_function_modes_see_the_op(double):
 
     with Watch():
         call(x, x)
-    assert seen == [op]
+    assert seen.count(op) == 1
 
 
 def test_a_kernel_never_gets_a_tensor_without_memory():

@@ -68,6 +68,8 @@ class Plans:
             elif type(value) is list:
                 stand_ins[i] = tuple(value)
 
+        for tensor in [each for each in stand_ins if isinstance(each, Operand)][:1]:
+            plan.conditions[f"{tensor.name}.device == {plan.code(tensor.device)}"] = None
         split = len(arguments) - len(keywords)
         options = dict(zip(keywords, stand_ins[split:], strict=True))
         try:
@@ -107,10 +109,10 @@ def _run(planner: Callable[..., Any], keywords: Any, arguments: Sequence[Any]) -
         kind = type(value)
         if kind in SCALARS:
             facts.append(int if kind is int else value)
-        elif isinstance(value, Tensor):
-            facts += value.dtype, value.device, value.ndim
-        else:
+        elif kind is tuple or kind is list:
             facts.append(tuple(value))
+        else:  # Comparing whole devices takes much longer, so a plan does it for only one.
+            facts += value.dtype, value.get_device(), value.ndim
     known = plans.get(form := tuple(facts), _NO_PLANS)
     result = known.run(*arguments)
     if result is _NO_PLAN:

@@ -11,20 +11,20 @@ from typing import Any
 from llmkern.ops.symbols import Operand
 from llmkern.runtime.errors import ArgumentError
 
-# Each dimension's size and its stride in bytes, with the bytes of an element as the last.
-Layout = tuple[tuple[Any, Any], ...]
+# The sizes, and their strides in bytes. The bytes of an element are the last dimension.
+Layout = tuple[tuple[Any, ...], tuple[Any, ...]]
 _MOST_CANDIDATES = 100_000
 
 
 def layout(tensor: Any) -> Layout:
     size = tensor.dtype.itemsize
-    strides = [stride * size for stride in tensor.stride()]
-    return (*zip(tensor.shape, strides, strict=True), (size, 1))
+    return (*tensor.shape, size), (*(stride * size for stride in tensor.stride()), 1)
 
 
 def span(layout: Layout) -> Any:
     """The bytes from its first to its last, unless it is empty."""
-    return sum(((size - 1) * stride for size, stride in reversed(layout)), 1)
+    steps = [(size - 1) * stride for size, stride in zip(*layout, strict=True)]
+    return sum(reversed(steps), 1)  # Sizes that vary come last, so the others fold into a constant.
 
 
 def refuse_own(name: str, written: Operand) -> None:
@@ -48,7 +48,7 @@ def refusal(written: str, other: str) -> ArgumentError:
 
 def lie_alike(a: Layout, b: Layout) -> bool:
     return a == b or (
-        len(a) == len(b) and all(x == y or x[0] == y[0] == 1 for x, y in zip(a, b, strict=True))
+        a[0] == b[0] and all(n == 1 or x == y for n, x, y in zip(*a, b[1], strict=True))
     )
 
 
@@ -61,7 +61,7 @@ def share_a_byte(a: Layout, b: Layout, distance: int) -> bool:
     that the shorter ones can still make up.
     """
     most: Counter[int] = Counter()
-    for size, stride in (*a, *b):
+    for size, stride in zip(a[0] + b[0], a[1] + b[1], strict=True):
         if not size:
             return False
         most[stride] += size - 1

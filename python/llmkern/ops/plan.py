@@ -60,10 +60,15 @@ class Plan(Planner):
         name, strides = f"new{len(self.operands)}", _contiguous_strides(shape)
         address = Symbol(0, f"{name}.data_ptr()", self.conditions)
         self.operands.append(Operand(name, dtype, like.device, shape, strides, address, True))
-        self._steps.append(
-            f"{name} = {self.code(torch.empty_strided)}({self.code(shape)}, {self.code(strides)}, "
-            f"dtype={self.code(dtype)}, device={self.code(like.device)})"
-        )
+        if (
+            shape is like.shape and dtype == like.dtype and strides == like.strides
+        ):  # This is quicker.
+            allocation = self._call(torch.empty_like, like)
+        else:
+            allocation = self._call(
+                torch.empty_strided, shape, strides, dtype=dtype, device=like.device
+            )
+        self._steps.append(f"{name} = {allocation}")
         return self.operands[-1]
 
     def run(self, step: Callable[..., object], *arguments: Any) -> None:
@@ -106,16 +111,13 @@ class Plan(Planner):
 
         With `shift`, let them instead lie alike, and a multiple of so many bytes apart.
         """
-        if any((a is None) != (b is None) for a, b in pairs):
+        if shift == 0 or any((a is None) != (b is None) for a, b in pairs):
             return
         terms: list[str] = []
         for a, b in (pair for pair in pairs if pair[0] is not None):
             distance = a.address - b.address
-            terms += (
-                [distance.source, f"not {(distance % shift).source}"]
-                if shift
-                else [f"not {distance.source}"]
-            )
+            terms += [distance.source] if shift else []
+            terms.append(f"not {(distance % shift if shift else distance).source}")
             terms.append(self._call(overlap.lie_alike, overlap.layout(a), overlap.layout(b)))
         self._permits.setdefault(frozenset(pairs[0]), []).append(" and ".join(terms))
 
@@ -158,8 +160,9 @@ class Plan(Planner):
         self.constants[name := f"constant{id(value)}"] = value
         return name
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> str:
-        return self.code(function) + self.code(arguments)
+    def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> str:
+        keywords = [f"{name}={self.code(value)}" for name, value in options.items()]
+        return f"{self.code(function)}({', '.join([*map(self.code, arguments), *keywords])})"
 
 
 def _is_constant(word: Any) -> bool:

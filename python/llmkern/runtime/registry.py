@@ -98,12 +98,11 @@ def register_op(
                 return run(*arguments)
             targets = written(arguments)
             increment_version(targets)  # `run` may only get what a subclass wraps.
-            if not torch.is_grad_enabled() or not _C._any_requires_grad(*arguments):
-                return dispatch(*arguments)
-            if _C._dispatch_has_kernel_for_dispatch_key(full_name, "Autograd"):
+            leaves = tree_leaves(arguments) if torch.is_grad_enabled() else []
+            sources = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+            if not sources or _C._dispatch_has_kernel_for_dispatch_key(full_name, "Autograd"):
                 return dispatch(*arguments)
 
-            sources = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
             for target in targets:
                 _NoGradient.attach(full_name, target, sources)
             with torch.no_grad():
