@@ -20,6 +20,12 @@ def kv_bytes_read(place, data):
     return 32 * sum(launch.sectors_read(x) for launch in place.gpu.launches for x in caches)
 
 
+def wide_reads(launch):
+    return sum(
+        t.bytes for t in launch.traffic if (t.space, t.kind, t.width) == ("global", "read", 16)
+    )
+
+
 def kv_bytes_attended(data):
     """Of each KV head, the keys and values that at least one of its queries sees."""
     case = data.case
@@ -62,7 +68,15 @@ def test_a_prefill_tile_loads_only_the_keys_that_it_sees(place, hidden_by):
 @pytest.mark.parametrize(("queries", "options"), [(130, FA2), (20, FA2), (2, DECODE)], ids=str)
 def test_tensors_move_in_16_bytes_and_without_bank_conflicts(place, dim, queries, options):
     for fp8 in (False, True) if dim in (64, 128, 256) else (False,):
-        Case((queries,), (130,), "paged", dim=dim, fp8=fp8, options=options).check("cpu")
+        first = len(place.gpu.launches)
+        data = Case((queries,), (130,), "paged", dim=dim, fp8=fp8, options=options).check("cpu")
+        attend, *merges = (wide_reads(launch) for launch in place.gpu.launches[first:])
+        # A prefill reads its queries once and the keys for each tile; a decode does the opposite.
+        q, kv = data.q[0].nbytes, kv_bytes_attended(data)
+        once, repeated = (q, kv) if options is FA2 else (kv, q)
+        assert attend > once
+        assert (attend - once) % repeated == 0
+        assert all(merge >= 2 * 2 * q for merge in merges)  # Two parts or more, in float32.
     for launch in place.gpu.launches:
         # Only single words are narrower: lengths, pages, scales and the softmax's totals.
         narrow = [t for t in launch.traffic if t.space == "global" and t.width < 16]

@@ -114,6 +114,16 @@ def test_a_row_of_padding_may_append_its_way_to_a_length_of_zero(place, backend)
     assert caches.count_nonzero() == 2 * 64
 
 
+@on_backends(None, places=("cpu",))
+@pytest.mark.parametrize("blocks", [(1, 2), (2, 1)], ids=["rows", "columns"])
+def test_a_sequence_that_outgrows_its_block_mask(place, backend, blocks):
+    function, arguments = Data(Case((2, 2), (64, 65), "paged", options={"backend": backend})).call()
+    arguments |= {"max_seqlen_k": 64, "block_mask": torch.ones(blocks, dtype=torch.bool)}
+    with refused_on_the_cpu(place):
+        out = function(**on(place.device, arguments))[0]
+        assert out.isnan().flatten(1).float().mean(1).tolist() == [0, 0, 1, 1]
+
+
 def test_queries_that_pass_the_rotary_tables_though_the_new_key_fits(place):
     caches = torch.zeros(2, 2, 16, 1, 64, dtype=torch.half, device=place.device)
     q = torch.ones(2, 3, 1, 64, dtype=torch.half, device=place.device)

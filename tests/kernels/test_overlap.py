@@ -57,11 +57,8 @@ def refusals(device):
             lambda: attend(other, other, other, seqused_k=at(9, 1, dtype=torch.int32), out=x),
         ),
         ("out", "v", lambda: llmkern.paged_attention(new[0], other, x, table, length, out=x[:, 3])),
-        (
-            "out",
-            "k",
-            lambda: cached(new, x, other.clone(), new, new, cache_seqlens=2, out=x[:, :1]),
-        ),
+        ("k_cache", "out", lambda: cached(new, x, other, new, new, cache_seqlens=2, out=x[:, :1])),
+        ("v_cache", "q", lambda: cached(x[:, 2:3], other, x, new, new, cache_seqlens=2)),
         ("k_cache", "k", lambda: cached(new, x, other, x[:, 5:6], new, cache_seqlens=2)),
         ("k_cache", "v_cache", lambda: cached(new, x, x, new, new * 2, cache_seqlens=2)),
         ("k_cache", "v_cache", lambda: cached(new, x, x, new, new, cos, cos, cache_seqlens=2)),

@@ -49,17 +49,16 @@ class Plan(Planner):
     def __init__(self) -> None:
         self.conditions: dict[str, None] = {}
         self.constants: dict[str, Any] = {}  # The objects that the code names.
-        self.operands: list[Operand] = []
-        self._checks: list[str] = []  # They come before all steps, so a refused call does nothing.
+        # They come before all steps, so a call that is refused does nothing.
+        self._checks: dict[frozenset[Operand], str] = {}
         self._steps: list[str] = []
-        self._written: list[Operand] = []
+        self._written: dict[Operand, str] = {}  # With the op's name for each.
         self._permits: dict[frozenset[Operand], list[str]] = {}
 
     def new(self, like: Any, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Any:
         shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
-        name, strides = f"new{len(self.operands)}", _contiguous_strides(shape)
+        name, strides = f"new{len(self._steps)}", _contiguous_strides(shape)
         address = Symbol(0, f"{name}.data_ptr()", self.conditions)
-        self.operands.append(Operand(name, dtype, like.device, shape, strides, address, True))
         if (
             shape is like.shape and dtype == like.dtype and strides == like.strides
         ):  # This is quicker.
@@ -69,7 +68,7 @@ class Plan(Planner):
                 torch.empty_strided, shape, strides, dtype=dtype, device=like.device
             )
         self._steps.append(f"{name} = {allocation}")
-        return self.operands[-1]
+        return Operand(name, dtype, like.device, shape, strides, address, is_new=True)
 
     def run(self, step: Callable[..., object], *arguments: Any) -> None:
         self._steps.append(self._call(step, *arguments))
@@ -122,28 +121,27 @@ class Plan(Planner):
         self._permits.setdefault(frozenset(pairs[0]), []).append(" and ".join(terms))
 
     def keep_apart(self, written: Sequence[str], arguments: dict[str, Any]) -> None:
-        """Refuse a call in which one of an op's `written` arguments overlaps any argument."""
-        given = {n: a for n, a in arguments.items() if isinstance(a, Operand) and not a.is_new}
-        for name in filter(given.__contains__, written):
-            target = given.pop(name)
-            self._written.append(target)
+        """Refuse a call in which an op's arguments overlap what it or an earlier op writes to."""
+        given = {a: n for n, a in arguments.items() if isinstance(a, Operand) and not a.is_new}
+        self._written |= {operand: name for operand, name in given.items() if name in written}
+        for target, name in self._written.items():
             overlap.refuse_own(name, target)
-            for other_name, other in given.items():
+            for other, other_name in given.items():
+                if other is target or (pair := frozenset((target, other))) in self._checks:
+                    continue
                 distance = other.address - target.address
                 layouts = overlap.layout(target), overlap.layout(other)
                 reach = -overlap.span(layouts[1]), distance, overlap.span(layouts[0])
                 terms = [" < ".join(map(self.code, reach))]
-                terms += [
-                    f"not ({each})" for each in self._permits.get(frozenset((target, other)), [])
-                ]
+                terms += [f"not ({permit})" for permit in self._permits.get(pair, [])]
                 terms.append(self._call(overlap.share_a_byte, *layouts, distance))
                 refusal = self._call(overlap.refusal, name, other_name)
-                self._checks.append(f"if {' and '.join(terms)}: raise {refusal}")
+                self._checks[pair] = f"if {' and '.join(terms)}: raise {refusal}"
 
     def finish(self, result: Any) -> str:
         """The code, as one `if` statement of a function's body."""
-        versions = [self._call(_increment_version, self._written)] if self._written else []
-        lines = [*self._checks, *versions, *self._steps, f"return {self.code(result)}"]
+        versions = [self._call(_increment_version, [*self._written])] if self._written else []
+        lines = [*self._checks.values(), *versions, *self._steps, f"return {self.code(result)}"]
         return f"if {' and '.join(self.conditions) or True}:\n " + "\n ".join(lines)
 
     def code(self, value: Any) -> str:

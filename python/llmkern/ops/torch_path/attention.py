@@ -170,10 +170,13 @@ def _blocks(problem: Problem, sequence: _Sequence, rows: Tensor, keys: Tensor) -
     """(heads, queries, keys): what the block mask lets through."""
     assert problem.block_mask is not None
     mask = problem.block_mask.expand(problem.batch, problem.q.shape[-2], -1, -1)[sequence.index]
-    # Whatever lies beyond the mask is hidden: it gets a last row and column of False.
-    mask = torch.nn.functional.pad(mask, (0, 1, 0, 1))
-    rows = (rows // problem.sparse_block_size).clamp(max=mask.shape[1] - 1)
-    return mask[:, rows][:, :, (keys // problem.sparse_block_size).clamp(max=mask.shape[2] - 1)]
+    rows, columns = rows // problem.sparse_block_size, keys // problem.sparse_block_size
+    for axis, blocks, size in ("rows", rows, mask.shape[1]), ("columns", columns, mask.shape[2]):
+        fix = "Make it for the longest sequence, and pass that length as max_seqlen_k."
+        indices.require_within(
+            f"The {axis} of block_mask that are in use", blocks, 0, size - 1, fix
+        )
+    return mask[:, rows][:, :, columns]
 
 
 def _logits(
