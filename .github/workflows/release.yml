@@ -14,18 +14,40 @@ jobs:
   test:
     uses: ./.github/workflows/test.yml
 
+  full-test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 300
+    steps:
+      - uses: actions/checkout@v6
+        with: { fetch-depth: 0, persist-credentials: false }
+      - uses: ./.github/actions/free-disk
+      - uses: actions/setup-python@v6
+        with:
+          # The tests install wheels into the first two, and run in the last.
+          python-version: |
+            3.10
+            3.13
+            3.12
+      - run: |
+          conda create --yes --quiet --prefix "$RUNNER_TEMP/mamba" \
+            --override-channels --channel conda-forge micromamba
+          sudo ln -s "$RUNNER_TEMP/mamba/bin/micromamba" /usr/local/bin/
+          sudo ci/install-system-packages
+      # As root, since the tests start a Docker engine of their own.
+      - run: sudo env "PATH=$PATH" ci/test --full
+
   plan:
     runs-on: ubuntu-24.04
     outputs:
       matrix: ${{ steps.plan.outputs.matrix }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with: { fetch-depth: 0, persist-credentials: false }
       - uses: ./.github/actions/setup
       - id: plan
         run: ci/release matrix >> "$GITHUB_OUTPUT"
       - run: ci/release kernel-free
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with: { name: wheel-cpu, path: dist/*.whl, if-no-files-found: error }
 
   wheel:
@@ -36,14 +58,14 @@ jobs:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with: { fetch-depth: 0, persist-credentials: false }
       - uses: ./.github/actions/setup
       - run: ci/release wheel "$CUDA"
         env:
           CUDA: ${{ matrix.cuda }}
           CCACHE_REMOTE_STORAGE: ${{ secrets.CCACHE_REMOTE_STORAGE }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: wheel-${{ matrix.label }}
           path: dist/*.whl
@@ -53,22 +75,22 @@ jobs:
     needs: wheel
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with: { fetch-depth: 0, persist-credentials: false }
       - uses: ./.github/actions/setup
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with: { pattern: wheel-*, path: dist, merge-multiple: true }
       - run: ci/release audit
 
   upload:
-    needs: [test, audit]
+    needs: [test, full-test, audit]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with: { persist-credentials: false }
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with: { pattern: wheel-*, path: dist, merge-multiple: true }
       - run: ci/release upload "$GITHUB_REF_NAME"
         env:
@@ -85,19 +107,19 @@ jobs:
       name: github-pages
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with: { fetch-depth: 0 }
       - uses: ./.github/actions/setup
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with: { pattern: wheel-*, path: dist, merge-multiple: true }
       - run: >-
           ci/release index "$RUNNER_TEMP/site"
           "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download/$GITHUB_REF_NAME"
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: ${{ runner.temp }}/site
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
 
   image:
     name: image ${{ matrix.row.label }} ${{ matrix.target }}
@@ -115,10 +137,11 @@ jobs:
     env:
       REPOSITORY: ${{ vars.IMAGE_REPOSITORY }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with: { fetch-depth: 0, persist-credentials: false }
+      - uses: ./.github/actions/free-disk
       - uses: ./.github/actions/setup
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: wheel-${{ matrix.row.label }}
           path: dist

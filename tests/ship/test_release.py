@@ -1,8 +1,10 @@
 """The workflows, and the steps of `ci/release` that they run."""
 
 import json
+import os
 import re
 import shutil
+from functools import partial
 
 import pytest
 
@@ -61,6 +63,30 @@ def test_the_audit_step_fails_on_one_bad_wheel_among_good_ones(tmp_path, sample_
     run(RELEASE, "audit", cwd=tmp_path)
     tiny_wheel(dist, "1.0+cpu", name="broken", code="import broken.missing")
     assert "broken.missing" in run(RELEASE, "audit", cwd=tmp_path, status=1).stdout
+
+
+GH = """#!/bin/sh
+# A stand-in for `gh release`, whose one release is a folder.
+action=$2; shift 3
+case $action in
+  view) ls release ;;
+  create) mkdir release && cp dist/*.whl release ;;
+  upload) [ ! -e "release/${1#dist/}" ] && cp "$1" release ;;
+  download) cat "release/$2" ;;
+esac
+"""
+
+
+def test_the_upload_step_adds_to_a_release_that_exists_and_replaces_nothing(tmp_path):
+    (tmp_path / "gh").write_text(GH)
+    (tmp_path / "gh").chmod(0o755)
+    upload = partial(run, RELEASE, "upload", "v1", cwd=tmp_path, PATH=f"{tmp_path}:{os.defpath}")
+    for label in ("cpu", "cu129"):
+        tiny_wheel(tmp_path / "dist", f"1.0+{label}")
+        upload()
+    assert len(list(tmp_path.glob("release/*.whl"))) == 2
+    tiny_wheel(tmp_path / "dist", "1.0+cpu", code="changed = True")
+    assert "already has another sample-1.0+cpu" in upload(status=1).stderr
 
 
 def test_the_index_step_keeps_the_releases_that_other_machines_published(tmp_path, origin):
