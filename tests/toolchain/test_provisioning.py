@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import signal
+import ssl
 import subprocess
 import sys
 import tarfile
@@ -17,7 +18,7 @@ from llmkern.errors import LlmkernError, ToolchainError
 from llmkern.project.project import Project
 from llmkern.runtime.targets import CudaVersion
 from llmkern.toolchain import cache, locks
-from support import REPOSITORY, build_sample, edit, run_llmkern
+from support import REPOSITORY, build_sample, edit, run, run_llmkern
 
 
 def conda_package(name, nvcc=b"genuine"):
@@ -45,6 +46,8 @@ class Channel(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.content, self.downloads = PACKAGE, 0
+        self.mishaps = []  # What happens halfway through each of the next downloads.
+        self.ending = threading.Event()
         self.asked, self.may_answer = threading.Event(), threading.Event()
         self.may_answer.set()
 
@@ -57,7 +60,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Length", str(len(self.server.content)))
         self.end_headers()
-        self.wfile.write(self.server.content)
+        mishap = self.server.mishaps.pop() if self.server.mishaps else None
+        self.wfile.write(self.server.content[: 100 if mishap else None])
+        if mishap == "stall":
+            self.server.ending.wait(60)
 
     def log_message(self, *_):
         pass
@@ -74,6 +80,7 @@ def channel(project, tmp_path, monkeypatch):
         monkeypatch.setenv("LLMKERN_CACHE_DIR", str(tmp_path / "cache"))
         yield server
         server.may_answer.set()
+        server.ending.set()
         server.shutdown()
 
 
@@ -109,6 +116,60 @@ def test_an_interrupted_download_is_taken_up_again(project, channel):
     assert not any(map(cache.is_complete, cache.folder("toolchains").iterdir()))
     channel.may_answer.set()
     assert provision(project).nvcc.read_bytes() == b"genuine"
+
+
+@pytest.mark.parametrize("mishap", ["cut", "stall"])
+def test_a_download_that_breaks_off_is_tried_again(project, channel, monkeypatch, mishap):
+    monkeypatch.setenv("CONDA_REMOTE_READ_TIMEOUT_SECS", "1")
+    channel.mishaps = [mishap]
+    assert provision(project).nvcc.read_bytes() == b"genuine"
+    assert channel.downloads == 2
+
+
+def test_a_server_that_never_answers_times_out(project, channel, monkeypatch):
+    monkeypatch.setenv("CONDA_REMOTE_READ_TIMEOUT_SECS", "0.2")
+    channel.may_answer.clear()
+    with pytest.raises(LlmkernError, match=r"nothing of tool has arrived for 0\.2 seconds"):
+        provision(project)
+
+
+@pytest.fixture
+def certificate(channel, tmp_path, monkeypatch):
+    """That of the channel, which now speaks TLS. No setting names it yet."""
+    certificate, key = tmp_path / "proxy.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=proxy -config /dev/null"
+    address = "-addext", "subjectAltName=IP:127.0.0.1"
+    run("openssl", *request.split(), *address, "-keyout", key, "-out", certificate)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    channel.socket = context.wrap_socket(channel.socket, server_side=True)
+    monkeypatch.setenv("LLMKERN_CONDA_CHANNEL", f"https://127.0.0.1:{channel.server_port}/mirror")
+    return certificate
+
+
+@pytest.mark.parametrize(
+    ("variable", "file_text"),
+    [
+        ("PIP_CERT", None),
+        ("REQUESTS_CA_BUNDLE", None),
+        ("CONDA_SSL_VERIFY", None),
+        ("PIP_CONFIG_FILE", "[global]\ncert = {}\n"),
+        ("CONDARC", "channels: [conda-forge]\r\nssl_verify: '{}'  # Our proxy\r\n"),
+        ("CONDARC", "ssl_verify: False\n"),
+    ],
+)
+def test_certificate_settings_are_honoured(project, certificate, monkeypatch, variable, file_text):
+    named = certificate
+    if file_text:
+        (named := certificate.with_name("settings")).write_text(file_text.format(certificate))
+    monkeypatch.setenv(variable, str(named))
+    assert provision(project).nvcc.read_bytes() == b"genuine"
+
+
+@pytest.mark.usefixtures("certificate")
+def test_a_certificate_that_no_setting_names_is_refused(project):
+    with pytest.raises(LlmkernError, match=r"(?s)UnknownIssuer.*PIP_CERT"):
+        provision(project)
 
 
 def test_every_row_of_llmkerns_matrix_has_a_lock_that_names_no_host():

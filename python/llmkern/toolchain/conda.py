@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from llmkern.runtime import child
-from llmkern.runtime.errors import ToolchainError
-from llmkern.toolchain import cache, display
-from llmkern.toolchain.process import open_log
+from llmkern.runtime.errors import RequestError, ToolchainError
+from llmkern.toolchain import cache, certificates, display
+from llmkern.toolchain.process import ToolFailure, open_log
 
 RATTLER_VERSION = "0.30.0"
 RATTLER = f"py-rattler=={RATTLER_VERSION}"
 CHANNEL_VARIABLE = "LLMKERN_CONDA_CHANNEL"
+TIMEOUT_VARIABLE = "CONDA_REMOTE_READ_TIMEOUT_SECS"
+_ATTEMPTS = 3
 _SCRIPT = str(Path(__file__).with_name("conda_script.py"))
 
 
@@ -36,10 +38,11 @@ class Conda:
         job = {"packages": packages, "prefix": str(prefix)}
         fix = (
             "Check the network and the free disk space, and run the command again: what "
-            f"arrived whole is kept. {CHANNEL_VARIABLE} names a mirror of conda-forge."
+            f"arrived whole is kept. {CHANNEL_VARIABLE} names a mirror of conda-forge, and "
+            "PIP_CERT or CONDA_SSL_VERIFY a file with a proxy's certificate."
         )
         with display.progress(title, "MB") as advance:
-            self._run(title, "install", job, "packages", fix, advance)
+            self._run(title, "install", job, "packages", fix, advance, _ATTEMPTS)
 
     def _run(
         self,
@@ -49,16 +52,40 @@ class Conda:
         store: str,
         fix: str,
         advance: display.Advance | None = None,
+        attempts: int = 1,
     ) -> Any:
         channel = os.environ.get(CHANNEL_VARIABLE) or "conda-forge"
-        job = {**job, "channel": channel, "cache": str(cache.use("conda", f"llmkern-{store}"))}
-        # The job goes in a file, since a mirror's address can hold a password.
-        with tempfile.NamedTemporaryFile("w") as file, open_log() as log:
-            json.dump(job, file)
-            file.flush()
-            command = [self._python, _SCRIPT, child.MARK, action, file.name]
-            output = log.run(doing, command, advance=advance, fix=fix)
-        return child.answers_in(output.splitlines())[0]
+        job = job | {
+            "channel": channel,
+            "cache": str(cache.use("conda", f"llmkern-{store}")),
+            "timeout": _timeout(),
+            "verify": certificates.are_checked(),
+        }
+        with tempfile.TemporaryDirectory() as folder, open_log() as log:
+            # The job goes in a file, since a mirror's address can hold a password.
+            (file := Path(folder, "job.json")).write_text(json.dumps(job))
+            env = dict(os.environ)
+            if trusted := certificates.bundle():
+                env["SSL_CERT_FILE"] = str(Path(folder, "trusted.pem"))
+                Path(env["SSL_CERT_FILE"]).write_bytes(trusted)
+            command = [self._python, _SCRIPT, child.MARK, action, str(file)]
+            while True:
+                try:
+                    output = log.run(doing, command, env=env, advance=advance, fix=fix)
+                    return child.answers_in(output.splitlines())[0]
+                except ToolFailure:
+                    if not (attempts := attempts - 1):
+                        raise
+                    display.say(f"{doing} broke off. Trying again.")
+
+
+def _timeout() -> float:
+    """The seconds for which a download may stand still."""
+    text = os.environ.get(TIMEOUT_VARIABLE) or "30"
+    try:
+        return float(text)
+    except ValueError:
+        raise RequestError(f"{TIMEOUT_VARIABLE} is {text!r}.", fix="Give seconds.") from None
 
 
 @contextmanager

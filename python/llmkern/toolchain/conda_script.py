@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -26,28 +27,47 @@ class _Megabytes(InstallerReporter):
         self._names, self._sizes = list(sizes), list(sizes.values())
         self._done = [0] * len(sizes)
         self._shown = -1
+        self._under_way: set[int] = set()
+        self._heard = time.monotonic()
+
+    async def stalled(self, seconds: float) -> None:
+        """Raise once nothing has arrived for that long. rattler can only limit a whole request."""
+        while not (waiting := list(self._under_way)) or time.monotonic() - self._heard < seconds:
+            await asyncio.sleep(seconds / 10)
+        names = ", ".join(self._names[index] for index in waiting)
+        raise TimeoutError(f"Timed out: nothing of {names} has arrived for {seconds:g} seconds.")
 
     def on_populate_cache_start(self, operation: int, package_name: str) -> int:
         return self._names.index(package_name)
 
     def on_download_start(self, cache_entry: int) -> int:
+        self._under_way.add(cache_entry)
+        self._heard = time.monotonic()
         return cache_entry
 
     def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
-        self._done[download_idx] = progress
+        self._done[download_idx], self._heard = progress, time.monotonic()
         if (done := sum(self._done) // 10**6) != self._shown:
             self._shown = done
             print(f"[{done}/{sum(self._sizes) // 10**6}]", flush=True)
 
     def on_populate_cache_complete(self, cache_entry: int) -> None:
+        self._under_way.discard(cache_entry)
         self.on_download_progress(cache_entry, self._sizes[cache_entry], None)
+
+
+def _client(job: dict[str, Any], timeout: int | None = None) -> rattler.Client:
+    config = rattler.Config.from_toml(f"tls-no-verify = {json.dumps(not job['verify'])}")
+    return rattler.Client.from_config(config, timeout=timeout)
 
 
 async def _solve(job: dict[str, Any]) -> dict[str, Any]:
     records = await rattler.solve(
         [rattler.Channel(job["channel"])],
         job["specs"],
-        gateway=rattler.Gateway(cache_dir=Path(job["cache"])),
+        gateway=rattler.Gateway(
+            cache_dir=Path(job["cache"]), client=_client(job, timeout=round(4 * job["timeout"]))
+        ),
         platforms=[job["platform"], "noarch"],
         virtual_packages=[
             rattler.GenericVirtualPackage(
@@ -84,15 +104,17 @@ async def _install(job: dict[str, Any]) -> None:
         )
         records.append(rattler.RepoDataRecord(record, file_name, channel + path, channel))
     sizes = {record.name.normalized: record.size or 0 for record in records}
-    await rattler.install(
+    reporter = _Megabytes(sizes)  # type: ignore[abstract]  # The rest default to nothing.
+    installing = rattler.install(
         records,
         job["prefix"],
         cache_dir=Path(job["cache"]),
         execute_link_scripts=False,
         show_progress=False,
-        client=rattler.Client.default_client(),
-        reporter=_Megabytes(sizes),  # type: ignore[abstract]  # The rest default to nothing.
+        client=_client(job),
+        reporter=reporter,
     )
+    await next(asyncio.as_completed([installing, reporter.stalled(job["timeout"])]))
 
 
 if __name__ == "__main__":
