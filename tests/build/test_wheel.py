@@ -130,6 +130,33 @@ def test_a_compile_error_shows_the_message_and_the_log_and_spares_other_rows(pro
     assert [path.name.split("-")[1] for path in project.glob("dist/*")] == ["1.0+cu122.sm90"]
 
 
+def test_a_link_error_names_its_symbols(project):
+    edit(
+        project / "csrc/scale.cu",
+        "void scale(",
+        "int first_absent(), second_absent();\nvoid scale(",
+    )
+    edit(project / "csrc/scale.cu", "= (x.numel() + 127)", "= (first_absent() + second_absent())")
+    result = run_llmkern("build", *SM80, cwd=project, status=1)
+    assert "undefined reference to `first_absent()'" in result.stderr
+    assert "undefined reference to `second_absent()'" in result.stderr
+
+
+def test_an_error_is_short_and_is_not_judged_by_the_words_that_it_quotes(project):
+    append(
+        project / "csrc/scale.cu",
+        "#include <utility>\n"
+        'template <class T> void f() { static_assert(!sizeof(T), "std::bad_alloc"); }\n'
+        "void g() { f<std::make_index_sequence<500>>(); }\n",
+    )
+    result = run_llmkern("build", *SM80, cwd=project, status=1)
+    assert "static assertion failed" in result.stderr
+    assert "lack of memory" not in result.stderr
+    (line,) = (line for line in result.stderr.splitlines() if "instantiation of" in line)
+    assert len(line) < 250
+    assert "at line" in line
+
+
 def test_a_kernel_that_the_binary_lacks_fails_the_build(project):
     edit(project / "csrc/hopper.cu", "LLMKERN_OP(compiled_sm);", "")
     result = run_llmkern("build", "--cuda", "12.9", "--arch", "90", cwd=project, status=1)

@@ -1,7 +1,6 @@
 """How many compilers to run at once."""
 
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,17 +8,10 @@ from pathlib import Path
 import psutil
 
 from llmkern.runtime.errors import BuildError, RequestError
-from llmkern.toolchain import cache, display
+from llmkern.toolchain import cache, diagnostics, display
 from llmkern.toolchain.process import Log, ToolFailure
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# How nvcc, gcc, the shell and ninja report a compiler that got SIGKILL or could not allocate.
-# ccache reports it as status 255 with no message. An indented line is quoted from a source.
-_KILLED = re.compile(
-    r"^Killed$|\[code=137\]|\[code=255\].*\n.*\n(FAILED|ninja):|^(?=\S).*(Killed signal"
-    r"|due to signal 9|out of memory|memory exhausted|Memory allocation failure|std::bad_alloc)",
-    re.M,
-)
 
 
 def requested(option: str | int | None) -> int | None:
@@ -46,9 +38,9 @@ def run_with_retries(run: Callable[[int], str], count: int, log: Log) -> str:
     try:
         return run(count)
     except ToolFailure as failure:
-        if "No space left on device" in failure.output:
+        if diagnostics.lacked_disk(failure.output):
             failure.fix = f"Free some space under {cache.root()} and {tempfile.gettempdir()}."
-        if not _KILLED.search(failure.output):
+        if not diagnostics.lacked_memory(failure.output):
             raise
         if count == 1:
             raise BuildError(

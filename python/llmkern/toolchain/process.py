@@ -11,10 +11,10 @@ from pathlib import Path
 
 from llmkern.runtime.errors import BuildError
 from llmkern.toolchain import cache
+from llmkern.toolchain.diagnostics import excerpt
 from llmkern.toolchain.display import Advance
 
 _PROGRESS = re.compile(r"\[(\d+)/(\d+)\]")
-_EXCERPT_LINES = 30
 
 
 class ToolFailure(BuildError):
@@ -70,20 +70,11 @@ class Log:
         self.failed = process.returncode != 0
         if self.failed:
             failure = ToolFailure(
-                f"{doing} failed:\n\n{_excerpt(output)}\n\nFull log: {self.path}", fix=fix
+                f"{doing} failed:\n\n{excerpt(output)}\n\nFull log: {self.path}", fix=fix
             )
             failure.output = output
             raise failure
         return output
-
-
-def _excerpt(output: str) -> str:
-    """The first failed step's message, without its long command line; else the output's end."""
-    if step := re.search(r"^FAILED: .*\n.*\n((?:(?!FAILED: |ninja: ).*\n)+)", output, re.M):
-        lines = step[1].strip().splitlines()
-        first_error = next((i for i, line in enumerate(lines) if "error" in line.lower()), 0)
-        return "\n".join(lines[first_error:][:_EXCERPT_LINES])
-    return "\n".join(output.strip().splitlines()[-_EXCERPT_LINES:])
 
 
 @contextmanager
