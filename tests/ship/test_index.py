@@ -196,7 +196,18 @@ def test_what_is_no_wheel_of_ours_is_refused(site, dist, spoil, error, words):
     assert not site.exists()
 
 
-@pytest.mark.parametrize("address", ["https://me:secret@localhost/x", "javascript:x", "", "/srv"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://me:secret@localhost/x",
+        "javascript:x",
+        "",
+        "/srv",
+        "http://[x",
+        "http://",
+        "http://a:b",
+    ],
+)
 def test_an_address_that_cannot_be_published_is_refused(site, dist, address):
     with pytest.raises(RequestError, match="public address"):
         update(site, [tiny_wheel(dist, "1.0+cu129")], hosted_at=address)
