@@ -18,6 +18,7 @@ from pathlib import Path
 from cost import Cost
 
 from llmkern.build import cmake
+from llmkern.build.watch import Watch
 from llmkern.project import plan
 from llmkern.project.project import Project
 from llmkern.project.request import Request
@@ -65,7 +66,7 @@ def sm80_variant(cuda: str) -> Variant:
 
 def compile_attention(cuda: str, scratch: Path) -> None:
     ours = replace(sm80_variant(cuda), kernels=ATTENTION)
-    cmake.compile_variants(PROJECT, [ours], PROJECT.toolchain(ours.cuda), scratch)
+    cmake.compile_variants(PROJECT, [ours], PROJECT.toolchain(ours.cuda), scratch, Watch())
 
 
 def against_peer(source: Path, cuda: str, scratch: Path) -> None:

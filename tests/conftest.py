@@ -2,10 +2,13 @@ import os
 
 import pytest
 
-from support import copy_sample
+from support import SAMPLE, copy_sample
 
 # The simulator's matrices are small: BLAS threads would only spin on cores that other tests need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# The sample project must not take its version from llmkern's tags.
+os.environ["GIT_CEILING_DIRECTORIES"] = str(SAMPLE.parent)
 
 pytest_plugins = ["llmkern.sim.pytest_plugin"]
 

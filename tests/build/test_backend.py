@@ -18,9 +18,9 @@ def pip_wheel(source, out, *settings, **options):
 
 def test_pip_builds_from_an_sdist_the_very_wheel_that_llmkern_builds(tmp_path):
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, SAMPLE)
-    sdist = tmp_path / "sample-1.0.tar.gz"
+    sdist = tmp_path / "sample-1.0+cpu.tar.gz"
     with tarfile.open(sdist) as archive:
-        assert "sample-1.0/csrc/scale.cu" in archive.getnames()
+        assert "sample-1.0+cpu/csrc/scale.cu" in archive.getnames()
     pip_wheel(sdist, tmp_path / "pip", *SM80)
     ours = build_sample(tmp_path / "ours", "--cuda", "12.2", "--arch", "sm80")
     assert (tmp_path / "pip" / ours.name).read_bytes() == ours.read_bytes()

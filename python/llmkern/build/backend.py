@@ -4,13 +4,15 @@ With no setting, the wheel holds no kernels. Settings with a dot go to scikit-bu
 """
 
 from difflib import get_close_matches
+from importlib import metadata
 from pathlib import Path
 
-from scikit_build_core.build import build_sdist as build_sdist
+from packaging.version import Version
 
 from llmkern.build import wheel
 from llmkern.build.builder import Options, Settings
 from llmkern.build.matrix_builder import MatrixBuilder
+from llmkern.project.identifier import builds_in
 from llmkern.project.project import Project
 from llmkern.project.request import Request
 from llmkern.runtime.errors import RequestError
@@ -18,6 +20,11 @@ from llmkern.toolchain import display
 from llmkern.toolchain.conda import RATTLER
 
 _OURS = "cuda", "arch", "toolchain", "cutlass", "jobs"
+
+
+def build_sdist(sdist_directory: str, config_settings: Settings | None = None) -> str:
+    with display.exiting_on_error():
+        return _builder(config_settings).write_sdist(Path(sdist_directory))
 
 
 def get_requires_for_build_wheel(config_settings: Settings | None = None) -> list[str]:
@@ -70,9 +77,21 @@ def _builder(settings: Settings | None, *, editable: bool = False) -> MatrixBuil
     cutlass = Path(last["cutlass"]).expanduser() if "cutlass" in last else None
     options = Options(last.get("toolchain", "locked"), cutlass, last.get("jobs"), others, editable)
     if not ours.keys() - {"jobs"}:
+        ours |= _settings_of_sdist()
+    if not ours.keys() - {"jobs"}:
         return MatrixBuilder(Project.at(Path.cwd()), options)
     request = Request.parse(ours.get("cuda", ()), ours.get("arch", ()))
     return MatrixBuilder.plan(Path.cwd(), request, options)
+
+
+def _settings_of_sdist() -> dict[str, list[str]]:
+    """Those that its label names, so that the wheel gets the version that pip was promised."""
+    if not Path("PKG-INFO").exists():
+        return {}
+    builds = builds_in(Version(metadata.Distribution.at(Path.cwd()).version).local or "")
+    cudas = [str(build.cuda) for build in builds]
+    archs = [str(target.sm) for build in builds for target in build.targets]
+    return {"cuda": cudas, "arch": archs} if builds else {}
 
 
 def _known(key: str) -> str:

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from llmkern.build import workspace
 from llmkern.build.inspection import read_manifest
+from llmkern.build.tracking import Tracker
+from llmkern.build.watch import Watch
 from llmkern.project.project import Project
-from llmkern.runtime import sources
+from llmkern.runtime import inputs, sources
 from llmkern.runtime.manifest import Manifest, Variant
 from llmkern.toolchain import cache, display, jobs
 from llmkern.toolchain.process import open_log
@@ -29,6 +31,7 @@ class Compiled:
     messages: str  # The compilers' warnings and notes.
     cache_hits: int
     cache_misses: int
+    inputs: inputs.States
 
 
 def compile_variants(
@@ -36,29 +39,35 @@ def compile_variants(
     variants: Sequence[Variant],
     toolchain: Toolchain,
     out: Path,
+    watch: Watch,
     *,
     job_count: int | None = None,
     stand_in: Path | None = None,
 ) -> Compiled:
-    """Put each variant's library and manifest into `out`. All are of the toolchain's CUDA."""
+    """Put each variant's library and manifest into `out`. All are of the toolchain's CUDA.
+
+    The result is good only if nothing in `watch`, which gets all that is read, has changed.
+    """
     families = [project.matrix.kernels[name] for variant in variants for name in variant.kernels]
     job_count = job_count or jobs.fitting(max(family.memory_gb for family in families))
-    # Taken first, so that a source that is edited meanwhile makes the result count as stale.
     digest = sources.digest(project.root)
     builds = cache.folder("builds")
     with tempfile.TemporaryDirectory(prefix="llmkern-", dir=builds) as temporary, open_log() as log:
         folder = Path(temporary)
         workspace.lay_out(folder, project, variants, toolchain, stand_in)
+        tracker = Tracker(folder, project, toolchain, watch)
         (stats_log := folder / "ccache.log").touch()
         env = toolchain.environment() | {"CCACHE_STATSLOG": str(stats_log)}
         log.run("Configuring", _configure(project, toolchain, folder), cwd=folder, env=env)
+        tracker.before_compiling()
 
         def run_ninja(count: int) -> str:
             with display.progress(f"Compiling with CUDA {toolchain.cuda}", "steps") as advance:
-                command = [str(toolchain.ninja), f"-j{count}"]
+                command = [str(toolchain.ninja), f"-j{count}", "-d", "keepdepfile"]
                 return log.run("Compiling", command, cwd=folder, env=env, advance=advance)
 
         messages = jobs.run_with_retries(run_ninja, job_count, log)
+        read = tracker.after_compiling()
 
         manifests = []
         for variant in variants:
@@ -67,13 +76,15 @@ def compile_variants(
             manifests[-1].write()
         stats = stats_log.read_text().splitlines()
     hits = stats.count("direct_cache_hit") + stats.count("preprocessed_cache_hit")
-    return Compiled(manifests, messages, hits, stats.count("cache_miss"))
+    return Compiled(manifests, messages, hits, stats.count("cache_miss"), read)
 
 
 def _configure(project: Project, toolchain: Toolchain, folder: Path) -> list[str | Path]:
+    launcher = f"/bin/sh;{MODULE_FOLDER / 'launch.sh'};{toolchain.ccache}"
     settings = {
         "llmkern_DIR": MODULE_FOLDER,
         "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
         "CMAKE_MAKE_PROGRAM": toolchain.ninja,
         "CMAKE_C_COMPILER": toolchain.cc,
         "CMAKE_CXX_COMPILER": toolchain.cxx,
@@ -81,7 +92,7 @@ def _configure(project: Project, toolchain: Toolchain, folder: Path) -> list[str
         "CMAKE_CUDA_HOST_COMPILER": toolchain.cxx,
         "CMAKE_CUDA_ARCHITECTURES": "OFF",
         **{
-            f"CMAKE_{name}_COMPILER_LAUNCHER": toolchain.ccache or ""
+            f"CMAKE_{name}_COMPILER_LAUNCHER": launcher if toolchain.ccache else ""
             for name in ("C", "CXX", "CUDA")
         },
     }

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from llmkern.build import cmake
 from llmkern.build.builder import Options
 from llmkern.build.packer import packer
+from llmkern.build.watch import Watch, until_steady
 from llmkern.project import listing, plan
 from llmkern.project.identifier import BuildId
 from llmkern.project.plan import Plan
 from llmkern.project.project import Project
 from llmkern.project.request import Request
+from llmkern.runtime import inputs
 from llmkern.runtime.errors import RequestError
 from llmkern.runtime.machine import probe
 from llmkern.runtime.manifest import Manifest
+from llmkern.runtime.sources import KERNEL_FOLDER
 from llmkern.toolchain import display, jobs, locked, system
 from llmkern.toolchain.tools import Toolchain
 
@@ -73,19 +78,46 @@ class MatrixBuilder:
         with packer(self.project, self.planned, self.options.settings) as packing:
             return packing.write_metadata(out)
 
+    def write_sdist(self, out: Path) -> str:
+        with packer(self.project, self.planned, self.options.settings) as packing:
+            packing.explain_version()
+            return packing.write_sdist(out)
+
     def build(self, builds: Sequence[BuildId], folder: Path) -> Path:
+        return until_steady(partial(self._attempt, builds, folder))
+
+    def _attempt(self, builds: Sequence[BuildId], scratch: Path, watch: Watch) -> Path:
+        folder, root = Path(tempfile.mkdtemp(dir=scratch)), self.project.root
         (libraries := folder / "variants").mkdir()
+        watch.add(path for build in builds for path in self.project.recipe(build.cuda))
+        if Project.at(root) != self.project:
+            raise RequestError("The matrix file changed during the build.", fix="Build again.")
         planned = {build: self.planned[build] for build in builds}
         # The packer comes first, so that a fault in pyproject.toml shows before any compiling.
         with packer(self.project, planned, self.options.settings) as packing:
-            manifests = [found for build in builds for found in self._compile(build, libraries)]
+            packing.explain_version()
+            packed = Watch([] if self.options.editable or not builds else self._packed_files())
+            manifests = [m for build in builds for m in self._compile(build, libraries, watch)]
+            packed.require_unchanged()  # Checked here, since packing may write a version file.
             return packing.pack(manifests, folder, editable=self.options.editable)
 
-    def _compile(self, build: BuildId, out: Path) -> list[Manifest]:
-        toolchain = self.system or self.project.toolchain(build.cuda)
+    def _packed_files(self) -> Iterator[Path]:
+        """What is packed after the compiling, and must be of the same moment as the kernels."""
+        root = self.project.root
+        yield root / "pyproject.toml"
+        yield from (root / "python" / self.project.package).rglob("[!.]*.py")
+        yield from (root / KERNEL_FOLDER, *inputs.files_under(root / KERNEL_FOLDER))
+
+    def _compile(self, build: BuildId, out: Path, watch: Watch) -> list[Manifest]:
+        root, toolchain = self.project.root, self.system or self.project.toolchain(build.cuda)
         compiled = cmake.compile_variants(
-            self.project, self.planned[build], toolchain, out, job_count=self.job_count
+            self.project, self.planned[build], toolchain, out, watch, job_count=self.job_count
         )
+        if self.options.editable:
+            recipe = (str(path.relative_to(root)) for path in self.project.recipe(build.cuda))
+            recorded = inputs.states(root, recipe) | compiled.inputs
+            for manifest in compiled.manifests:
+                inputs.write(manifest.library, recorded)
         if compiled.messages.strip():
             display.say(compiled.messages.strip())
         if units := compiled.cache_hits + compiled.cache_misses:

@@ -14,7 +14,7 @@ from pyproject_hooks import BuildBackendHookCaller
 from llmkern import runtime
 from llmkern.audit.linkage import Linkage
 from llmkern.audit.manylinux import oldest_tag
-from llmkern.build import notices
+from llmkern.build import notices, version
 from llmkern.build.builder import Settings
 from llmkern.build.repack import repack
 from llmkern.project import plan
@@ -24,6 +24,7 @@ from llmkern.project.project import Project
 from llmkern.runtime import manifest, sources
 from llmkern.runtime.errors import BuildError
 from llmkern.runtime.installed import FOLDER
+from llmkern.toolchain import display
 from llmkern.toolchain.process import Log, open_log
 
 # A project that has this module imports the loader through it, and its wheels get a copy there.
@@ -38,9 +39,20 @@ class Packer:
         self._notices = notices.for_variants(project, plan.variants_in(planned))
         self._hooks = BuildBackendHookCaller(str(tree), "scikit_build_core.build", runner=self._run)
         self._settings = {"wheel.cmake": "false", "wheel.reproducible": "true", **settings}
-        self._version = ""
-        base = metadata.version(project.package) if tree != project.root else self._read_version()
-        self._version = labelled(base, label_of(list(planned)))
+        self.version = ""
+        installed = tree != project.root
+        self._history = version.History() if installed else version.history_of(tree)
+        base = metadata.version(project.package) if installed else self._read_version()
+        marked = f"{labelled(base, label_of(list(planned)))}.{self._history.mark}"
+        self.version = marked.rstrip(".")
+
+    def explain_version(self) -> None:
+        if self._history.note:
+            display.say(f"The version is {self.version}: {self._history.note}", style="yellow")
+
+    def write_sdist(self, out: Path) -> str:
+        """It has the wheel's version, label and all: pip and uv refuse a pair that differs."""
+        return self._hooks.build_sdist(str(out), self._settings)
 
     def write_metadata(self, out: Path) -> str:
         info = out / self._hooks.prepare_metadata_for_build_wheel(str(out), self._settings)
@@ -61,15 +73,15 @@ class Packer:
             settings |= {"wheel.tags": f"py3-none-{tag}", "wheel.platlib": "true"}
         hook = self._hooks.build_editable if editable else self._hooks.build_wheel
         wheel = out / hook(str(out), settings)
-        if f"-{self._version}-" not in wheel.name:
+        if f"-{self.version}-" not in wheel.name:
             raise BuildError(
-                f"The wheel should have version {self._version}, but is named {wheel.name}.",
+                f"The wheel should have version {self.version}, but is named {wheel.name}.",
                 fix="Let setuptools-scm supply the version in pyproject.toml, as llmkern's does.",
             )
         # The variants go in only now, so that they are compressed once.
         changes = {**notices.for_wheel(self._notices, wheel), **_loader_copy(package, wheel)}
         for variant in variants:
-            for file in (variant.library, variant.library.with_suffix(manifest.SUFFIX)):
+            for file in sorted(variant.library.parent.glob(f"{variant.library.stem}.*")):
                 changes[f"{package}/{FOLDER}/{file.name}"] = file.read_bytes()
         repack(wheel, changes)
         return wheel
@@ -87,9 +99,10 @@ class Packer:
     ) -> None:
         # Under pip these say where our own backend is, and the inner hook must not look there.
         env = {k: v for k, v in os.environ.items() if not k.startswith("_PYPROJECT_HOOKS")}
-        env |= extra_environ or {}
-        if self._version:
-            env["SETUPTOOLS_SCM_PRETEND_VERSION"] = self._version
+        env |= {**self._history.environment, **(extra_environ or {})}
+        if self.version:  # The user's own setting, which may name the project, is in it already.
+            env = {k: v for k, v in env.items() if not k.startswith(version.PRETEND)}
+            env[version.PRETEND] = self.version
         self._log.run("Packing the wheel", cmd, cwd=cwd, env=env)
 
 

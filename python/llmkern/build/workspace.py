@@ -2,11 +2,12 @@
 
 import hashlib
 import itertools
+import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from llmkern.build import headers, nvcc_flags
 from llmkern.project.matrix import Family
 from llmkern.project.project import COMMON_FOLDER, Project
 from llmkern.runtime.manifest import Variant
@@ -38,14 +39,26 @@ def lay_out(
             units.mkdir(parents=True)
             for file, text in _units(name, family, variant):
                 (units / file).write_text(text, encoding="utf-8")
-            (units / "flags").write_text(shlex.join(_flags(family, variant)), encoding="utf-8")
+            # CMake reads a backslash as an escape wherever it stands, which a shell does not.
+            words = (re.sub(r"""[\\"'\s]""", r"\\\g<0>", word) for word in _flags(family, variant))
+            (units / "flags").write_text(" ".join(words), encoding="utf-8")
+            _link_named_paths(folder, project, family)
+
+
+def _link_named_paths(folder: Path, project: Project, family: Family) -> None:
+    """Make a relative path in the flags, like -Iinclude, start at the project's folder."""
+    for path in itertools.chain(*headers.paths_in(list(nvcc_flags.escaped(family.flags)))):
+        first = path.removeprefix("./").partition("/")[0]
+        if first not in ("", ".", "..") and not os.path.lexists(folder / first):
+            (folder / first).symlink_to(project.root / first)
 
 
 def _flags(family: Family, variant: Variant) -> list[str]:
     # The PTX is for the simulator, which runs the very objects that ship.
     arch = str(variant.target).removeprefix("sm_")
     code = f"--generate-code=arch=compute_{arch},code=[sm_{arch},compute_{arch}]"
-    return [code, *(["-isystem", "cutlass-include"] if family.libraries else []), *family.flags]
+    flags = nvcc_flags.escaped(family.flags)
+    return [code, *(["-isystem", "cutlass-include"] if family.libraries else []), *flags]
 
 
 def _units(name: str, family: Family, variant: Variant) -> Iterator[tuple[str, str]]:

@@ -71,6 +71,10 @@ class Project:
         """The sources of the calling convention that the project is compiled against."""
         return self.root if self.holds_toolkit else resources.root()
 
+    def recipe(self, cuda: CudaVersion) -> list[Path]:
+        """The files that say how the project is built. It need not have a lock of its own."""
+        return [self.root / sources.MATRIX_FILE, locks.path(self.root, cuda)]
+
     def lock(self, cuda: CudaVersion) -> Lock:
         return locks.find(cuda, self._specs(cuda), self.root)
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import manifest, sources
+from . import inputs, manifest, sources
 from .advice import Build, build_command
 from .errors import InstallError, MalformedError
 from .library import Library
@@ -55,8 +55,8 @@ class Installed:
         if variant.name not in self._intact:
             if damage := found.damage():
                 raise self._corrupt(f"{found.library} {damage}")
-            if self._sources and found.binary.sources != sources.digest(self._sources):
-                raise self._stale(found, self._sources)
+            if (root := self._sources) and (changed := _changed_source(found, root)):
+                raise self._stale(found, root, changed)
             self._intact.add(variant.name)
         require_glibc(f"{self._package}'s {variant.name}", found.binary.glibc, machine)
 
@@ -92,7 +92,7 @@ class Installed:
             f"or run: {build_command(self._package, '')}",
         )
 
-    def _stale(self, found: Manifest, root: Path) -> InstallError:
+    def _stale(self, found: Manifest, root: Path, changed: Path) -> InstallError:
         cuda = found.variant.cuda
         build = Build(cuda, tuple(variant for variant in self.variants() if variant.cuda == cuda))
         fix = f"Rebuild: {build_command(self._package, build.options)}"
@@ -103,10 +103,17 @@ class Installed:
                 fix += f"   (first delete the variants in {found.library.parent})"
         return InstallError(
             f"{self._package}'s {cuda.tag} variants were built from other kernel sources than "
-            f"those in {root / sources.KERNEL_FOLDER}, which its Python code expects.",
+            f"its Python code expects: {changed} has changed.",
             fix=fix,
             code="stale-build",
         )
+
+
+def _changed_source(found: Manifest, root: Path) -> Path | None:
+    """An editable install records all that the compiler read. A wheel has a digest of csrc."""
+    if recorded := inputs.read(found.library):
+        return next((root / path for path in inputs.changed(root, recorded)), None)
+    return root / sources.KERNEL_FOLDER if found.binary.sources != sources.digest(root) else None
 
 
 def require_glibc(what: str, needed: str | None, machine: Machine) -> None:

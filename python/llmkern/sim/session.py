@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 
 from llmkern.build.simulator import build_for_simulator
+from llmkern.build.watch import Watch
 from llmkern.project import plan
 from llmkern.project.project import Project
-from llmkern.runtime import machine, simulation
+from llmkern.runtime import inputs, machine, simulation
 from llmkern.runtime.library import Library
 from llmkern.runtime.loader import Loader
 from llmkern.runtime.manifest import Variant
@@ -24,7 +25,7 @@ from llmkern.sim.counters import span
 from llmkern.sim.gpu import Gpu
 
 _ONE_CALL_AT_A_TIME = threading.RLock()
-_BUILT: dict[tuple[Path, str, str], Path] = {}
+_BUILT: dict[tuple[Path, str, str], tuple[Path, Watch]] = {}
 
 
 @contextmanager
@@ -121,11 +122,15 @@ class _Planned:
 
     def open(self, variant: Variant, kernel: str) -> Library:
         key = self._project.root, variant.name, kernel
-        if key not in _BUILT:
-            _BUILT[key] = build_for_simulator(self._project, variant, kernel, cudart.SOURCE)
+        if key not in _BUILT or _BUILT[key][1].changed():
+            watch = Watch(self._project.recipe(variant.cuda))
+            project = Project.at(self._project.root)  # Its matrix file may be what changed.
+            library = build_for_simulator(project, variant, kernel, cudart.SOURCE)
+            watch.add(project.root / path for path in inputs.read(library) or ())
+            _BUILT[key] = library, watch
         gpu, cuda = self._gpu, variant.cuda
         return _load(
-            _BUILT[key], cuda, gpu.driver or variant.cuda, gpu.sm, gpu.multiprocessors
+            _BUILT[key][0], cuda, gpu.driver or variant.cuda, gpu.sm, gpu.multiprocessors
         ).library
 
 

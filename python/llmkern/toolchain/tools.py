@@ -39,6 +39,7 @@ class Toolchain:
         env["CCACHE_BASEDIR"] = str(cache.root())
         # Otherwise ccache compares what `nvcc -E` prints, which leaves out code for the host alone.
         env["CCACHE_DEPEND"] = "1"
+        env["CCACHE_SLOPPINESS"] = ""  # A setting made for other builds would trade away checks.
         if self.lock_digest:
             env["CCACHE_COMPILERCHECK"] = f"string:{self.lock_digest}"
             env["CCACHE_IGNOREOPTIONS"] = "-ccbin=*"
