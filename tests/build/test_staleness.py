@@ -182,8 +182,8 @@ except InstallError as error:
 
 
 def test_an_editable_install_is_stale_after_any_change_to_its_inputs(project, tmp_path):
-    use(project, ["#include <a.h>"], "A", ["-Ifirst", "-Isecond"])
-    define(project / "second/a.h", "A", 1)
+    use(project, ["#include <a.h>"], "A", ["-Ifirst", "-I../second"])
+    define(project / "../second/a.h", "A", 1)
     python = layered_python(tmp_path / "venv", REPOSITORY / "python")
     offline = "--no-build-isolation", "--no-deps", "--no-index"
     settings = "-Ccuda=12.9", "-Carch=80"
@@ -199,7 +199,7 @@ def test_an_editable_install_is_stale_after_any_change_to_its_inputs(project, tm
         project,
         *settings,
     )
-    changes = "second/a.h", "first/a.h", "build_matrix.toml", "CMakeLists.txt"
+    changes = "../second/a.h", "first/a.h", "build_matrix.toml", "CMakeLists.txt"
     for name in (*changes, "locks/cuda-12.9-linux-64.toml"):
         assert run(python, "-c", VERIFY, cwd=tmp_path).stdout == ""
         path = project / name

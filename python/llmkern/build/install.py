@@ -27,7 +27,7 @@ _REPLACE = "install", "--force-reinstall", "--no-deps"
 def users_python() -> Path | None:
     """The Python of the environment that the user works in, which need not be llmkern's own."""
     own = Path(sys.executable)
-    if getattr(sys.modules["__main__"].__spec__, "parent", "") == "llmkern":
+    if getattr(sys.modules["__main__"].__spec__, "parent", "") == __name__.partition(".")[0]:
         return own  # `python -m llmkern` names one.
     is_tool = any(Path(sys.prefix, mark).exists() for mark in _TOOL_MARKS)
     conda = os.environ.get("CONDA_PREFIX")

@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from llmkern.runtime.errors import MatrixError
+from llmkern.runtime.sources import KERNEL_FOLDER
 
 _OPTION = re.compile(
     r"(?:(?P<macro>-D|-U|--define-macro|--undefine-macro)|(?P<host>-Xcompiler|--compiler-options)"
@@ -34,6 +35,8 @@ def escaped(flags: Sequence[str]) -> Iterator[str]:
             for part in " ".join(_split(value)).split():
                 yield f"-Xcompiler={_for_nvcc(shlex.quote(part))}"
         else:
+            if value.rstrip("/") == "." or value.split("/")[0] == "..":
+                value = f"{KERNEL_FOLDER}/../{value}"  # nvcc runs elsewhere, beside a link to it.
             yield from (option["path"], _plain(value, r'[`\\"]'))
 
 

@@ -84,8 +84,10 @@ class Tracker:
         first, _, rest = place.removeprefix(f"{self._folder}/").removeprefix("./").partition("/")
         if first in self._links:
             path = self._links[first] / rest
-        elif first in ("", ".."):
-            path = Path(os.path.normpath(self._folder / place) if first else place)
+        elif not first:
+            path = Path(place)
+        elif first == ".." and (self._folder / place).exists():  # ccache shortens paths so.
+            path = Path(os.path.normpath(self._folder / place))
         else:
             return None
         return None if self._is_tool(str(path.parent)) else path
