@@ -45,4 +45,22 @@ struct Accumulator {
   }
 };
 
+// An accumulator's columns as rows. Logits take a query for each row, and the backward
+// pass has a key there.
+template <int kRowTiles, int kColumns>
+struct Transposed {
+  using Source = Accumulator<kRowTiles, kColumns>;
+  static constexpr int kThreadRows = Source::kThreadColumns;
+  static constexpr int kThreadColumns = Source::kThreadRows;
+
+  Source& source;
+
+  __device__ __forceinline__ float& at(int r, int c) { return source.at(c, r); }
+  static __device__ __forceinline__ int row(int r) {
+    return Source::first_column() + Source::column_offset(r);
+  }
+  static __device__ __forceinline__ int first_column() { return Source::row(0); }
+  static __device__ constexpr int column_offset(int c) { return 8 * c; }
+};
+
 }  // namespace llmkern::attention

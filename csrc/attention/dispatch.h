@@ -9,12 +9,13 @@
 
 namespace llmkern::attention {
 
-enum class Backend { kFa2, kFa3, kDecode };
+enum class Backend { kFa2, kFa2Extras, kFa3, kDecode, kBackward };
 
-template <Backend kBackend>
+// `More` are the arguments that the op takes after its Inputs.
+template <Backend kBackend, class... More>
 class Instance {
  public:
-  using Launcher = void (*)(Call&, const Inputs&);
+  using Launcher = void (*)(Call&, const Inputs&, const More&...);
 
   Instance(Dtype element, Dtype cache, int head_dim, Launcher launch)
       : element_(element), cache_(cache), head_dim_(head_dim), launch_(launch), next_(first_) {
@@ -22,7 +23,7 @@ class Instance {
   }
 
   // Runs the instance for these dtypes that has the smallest head size that is enough.
-  static void dispatch(Call& call, const Inputs& inputs) {
+  static void dispatch(Call& call, const Inputs& inputs, const More&... more) {
     const Instance* best = nullptr;
     for (const Instance* each = first_; each; each = each->next_) {
       const bool fits = each->element_ == inputs.q.dtype && each->cache_ == inputs.k.dtype &&
@@ -30,7 +31,7 @@ class Instance {
       if (fits && (!best || each->head_dim_ < best->head_dim_)) best = each;
     }
     if (!best) reject("has no kernel for these dtypes and a head size of %d", inputs.head_dim());
-    best->launch_(call, inputs);
+    best->launch_(call, inputs, more...);
   }
 
  private:
@@ -41,6 +42,9 @@ class Instance {
   Launcher launch_;
   const Instance* next_;
 };
+
+// sm80's variant also serves GPUs with less shared memory than its own.
+inline constexpr int kMostSharedBytes = LLMKERN_SM == 80 ? 163 * 1024 : LLMKERN_SHARED_BYTES;
 
 // On a multiprocessor where one block could have `most_bytes`. The system takes 1 KiB for each.
 constexpr int blocks_that_fit(int most_bytes, int shared_bytes) {

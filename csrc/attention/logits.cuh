@@ -27,6 +27,15 @@ struct Logits {
   __device__ __forceinline__ void rewrite(const Problem& problem, const QueryTile& tile,
                                           Accumulator<kRowTiles, kKeys>& scores, int warp_row,
                                           int key) const {
+    scale_and_cap(problem, scores);
+    add_alibi(problem, tile, scores, warp_row, key, [&](int row) {
+      return problem.alibi_slopes.at(tile.sequence.index, tile.head(problem, row), 0);
+    });
+  }
+
+  template <int kRowTiles, int kColumns>
+  __device__ __forceinline__ void scale_and_cap(const Problem& problem,
+                                                Accumulator<kRowTiles, kColumns>& scores) const {
     const bool capped = problem.softcap > 0;
     if (capped) {
       const float inner = scale * fast_reciprocal(problem.softcap);
@@ -40,12 +49,18 @@ struct Logits {
     const float outer = capped ? problem.softcap : scale;
 #pragma unroll
     for (int r = 0; r < scores.kThreadRows; ++r) scores.scale_row(r, outer);
+  }
 
+  // slope_of(row) gives a row's slope.
+  template <class Scores, class Slope>
+  static __device__ __forceinline__ void add_alibi(const Problem& problem, const QueryTile& tile,
+                                                   Scores& scores, int warp_row, int key,
+                                                   Slope slope_of) {
     if (!problem.alibi_slopes.data) return;
 #pragma unroll
     for (int r = 0; r < scores.kThreadRows; ++r) {
       const int row = warp_row + scores.row(r);
-      const float slope = problem.alibi_slopes.at(tile.sequence.index, tile.head(problem, row), 0);
+      const float slope = slope_of(row);
       const float ahead =
           position(tile.sequence, tile.token(problem, row)) - key - scores.first_column();
 #pragma unroll

@@ -127,6 +127,18 @@ struct alignas(16) Mask {
     return {__ballot_sync(kAllLanes, some && own < seen.end), __ballot_sync(kAllLanes, all)};
   }
 
+  // The keys that a row sees, as far as they lie in the same block of a block mask as `key`.
+  __device__ __forceinline__ Span of_row(const Problem& problem, int row, int key) const {
+    const int token = tile.token(problem, row);
+    Span span = visible_keys(problem, tile.sequence, token);
+    if (problem.block_mask.data &&
+        !sees_block(problem, tile.head(problem, row), block_row(problem, token),
+                    problem.block_mask.size.quotient(key))) {
+      span.end = 0;
+    }
+    return span;
+  }
+
   // Sets hidden scores to -inf. The warp's begin at row `warp_row` of the tile, and at `key`.
   template <int kRowTiles, int kKeys>
   __device__ __forceinline__ void apply(const Problem& problem,
@@ -134,14 +146,7 @@ struct alignas(16) Mask {
                                         int key) const {
 #pragma unroll
     for (int r = 0; r < scores.kThreadRows; ++r) {
-      const int row = warp_row + scores.row(r);
-      const int token = tile.token(problem, row);
-      Span span = visible_keys(problem, tile.sequence, token);
-      if (problem.block_mask.data &&
-          !sees_block(problem, tile.head(problem, row), block_row(problem, token),
-                      problem.block_mask.size.quotient(key))) {
-        span.end = 0;
-      }
+      const Span span = of_row(problem, warp_row + scores.row(r), key);
       const int begin = span.begin - key - scores.first_column();
       const int end = span.end - key - scores.first_column();
 #pragma unroll

@@ -95,7 +95,11 @@ struct Problem {
     }
 
     int start = 0;
-    int keys = seqused_k ? at_most(__ldg(seqused_k + index), capacity) + seqlen_k : seqlen_k;
+    int keys = seqlen_k;
+    if (seqused_k) {  // transformers pads a batch with lengths that the new keys bring up to 0.
+      const int used = __ldg(seqused_k + index);
+      keys = used == -seqlen_k ? 0 : at_most(used, capacity) + seqlen_k;
+    }
     if (cu_seqlens_k) {
       const int end = at_most(__ldg(cu_seqlens_k + index + 1), block_table ? kUnbounded : capacity);
       const int first = at_most(__ldg(cu_seqlens_k + index), end);

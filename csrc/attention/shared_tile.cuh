@@ -31,6 +31,10 @@ struct KeyRows {
             static_cast<uint32_t>(key - seen.begin),
             static_cast<uint32_t>(problem.holds(place) ? seen.end - seen.begin : 0)};
   }
+
+  __device__ __forceinline__ KeyRows from(int row) const {
+    return {first + row * stride, stride, index + row, count};
+  }
 };
 
 template <int kChunks>
@@ -100,6 +104,26 @@ struct SharedTile {
     load_async<kRows>(problem.head_dim * Cache::kBytes / 16, [&](int row, uint32_t lane_row) {
       return GlobalRow{rows.first + lane_row * rows.stride + row * rows.stride,
                        rows.index + lane_row + row < rows.count};
+    });
+  }
+
+  // Writes a warp's results here, and from here to global memory in pieces of 16 bytes.
+  template <class Element, int kRowTiles, class Locate>
+  __device__ __forceinline__ void store_rows(Accumulator<kRowTiles, 8 * kChunks>& results,
+                                             int chunks, Locate locate) const {
+#pragma unroll
+    for (int r = 0; r < results.kThreadRows; ++r) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        store_shared(address(8 * r, results.row(0), chunk, 0) + 2 * results.first_column(),
+                     Element::pack(results.at(r, 2 * chunk), results.at(r, 2 * chunk + 1)));
+      }
+    }
+    __syncwarp();
+    walk<16 * kRowTiles>(locate, [&](GlobalRow row, int chunk, uint32_t address) {
+      if (row.exists && chunk < chunks) {
+        reinterpret_cast<uint4*>(row.data)[chunk] = load_shared<uint4>(address);
+      }
     });
   }
 

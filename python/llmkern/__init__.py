@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from llmkern.ops.attention.explain import explain_attention as explain_attention
     from llmkern.ops.attention.flash import flash_attn_func as flash_attn_func
     from llmkern.ops.attention.flash import flash_attn_varlen_func as flash_attn_varlen_func
+    from llmkern.ops.attention.packed import flash_attn_kvpacked_func as flash_attn_kvpacked_func
+    from llmkern.ops.attention.packed import flash_attn_qkvpacked_func as flash_attn_qkvpacked_func
+    from llmkern.ops.attention.packed import (
+        flash_attn_varlen_kvpacked_func as flash_attn_varlen_kvpacked_func,
+    )
+    from llmkern.ops.attention.packed import (
+        flash_attn_varlen_qkvpacked_func as flash_attn_varlen_qkvpacked_func,
+    )
     from llmkern.ops.kv_cache import write_kv_cache as write_kv_cache
     from llmkern.ops.merge_states import merge_attn_states as merge_attn_states
     from llmkern.ops.quantize import quantize as quantize
@@ -34,7 +42,11 @@ _EXPORTS = {
     "apply_rotary_emb": "ops.rotary",
     "explain_attention": "ops.attention.explain",
     "flash_attn_func": "ops.attention.flash",
+    "flash_attn_kvpacked_func": "ops.attention.packed",
+    "flash_attn_qkvpacked_func": "ops.attention.packed",
     "flash_attn_varlen_func": "ops.attention.flash",
+    "flash_attn_varlen_kvpacked_func": "ops.attention.packed",
+    "flash_attn_varlen_qkvpacked_func": "ops.attention.packed",
     "flash_attn_with_kvcache": "ops.attention.cached",
     "local_strided_block_mask": "ops.attention.block_masks",
     "merge_attn_states": "ops.merge_states",

@@ -113,3 +113,17 @@ def test_explaining_a_call_appends_nothing():
     )
     assert choice.kernels == ("torch",)
     assert not cache.any()
+
+
+@pytest.mark.parametrize("layout", ["dense", "paged", "cache", "decode"])
+@pytest.mark.parametrize("dim", [3, 59, 111])
+def test_a_head_may_have_any_size(place, layout, dim):
+    Case((1, 1) if layout == "decode" else (20, 20), (33, 70), layout, dim=dim).check(place.device)
+
+
+def test_a_window_may_be_given_in_tensors():
+    q, bounds = torch.randn(1, 30, 1, 8), torch.tensor([[5, 2], [9, 0]])
+    for window in bounds:
+        expected = llmkern.flash_attn_func(q, q, q, window_size=tuple(window.tolist()))
+        for given in window, tuple(window):
+            assert torch.equal(llmkern.flash_attn_func(q, q, q, window_size=given), expected)

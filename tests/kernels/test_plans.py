@@ -95,13 +95,12 @@ def test_it_is_read_even_if_a_kernel_gets_the_same_memory(place):
         assert torch.equal(out, expected)
 
 
-def test_a_call_is_still_refused_once_it_needs_a_gradient(place):
+def test_a_planned_call_still_gets_a_gradient_once_it_needs_one(place):
     q, k, v = (normal(place, 1, 9, 1, 64).requires_grad_() for _ in range(3))
     with torch.no_grad():
         for _ in range(3):
             llmkern.flash_attn_func(q, k, v)
-    with pytest.raises(ArgumentError, match="forward-only"):
-        llmkern.flash_attn_func(q, k, v)
+    assert llmkern.flash_attn_func(q, k, v).requires_grad
 
 
 def test_a_function_that_has_plans_still_compiles(place):

@@ -76,3 +76,24 @@ def test_tokens_outside_every_sequence_stay_as_they_are(place):
     expected = x.double()
     expected[1:5] = rotated(x[1:5], cos, sin, range(4), False)
     assert_rounded(out, expected)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("pairs", [16, 5])
+def test_the_gradient_is_the_rotation_back(place, interleaved, inplace, pairs):
+    x, dout = torch.randn(7, 2, 64).half().requires_grad_(), torch.randn(7, 2, 64).half()
+    cos, sin = tables(20, pairs, torch.float32)
+    given = {"cos": cos, "sin": sin, "cu_seqlens": ints([0, 3, 7]), "seqlen_offsets": ints([9, 2])}
+    given |= {"x": x.clone(), "interleaved": interleaved, "inplace": inplace}
+    out = llmkern.apply_rotary_emb(**on(place.device, given))
+    exact = x.detach().double().requires_grad_()
+    rotated(exact, cos, sin, [9, 10, 11, 2, 3, 4, 5], interleaved).backward(dout.double())
+    assert_rounded(torch.autograd.grad(out, x, dout.to(place.device))[0], exact.grad)
+
+
+def test_tables_that_want_a_gradient_are_an_error_in_the_backward_pass():
+    cos, sin = tables(7, 8, torch.float32)
+    out = llmkern.apply_rotary_emb(torch.randn(1, 7, 2, 16), cos.requires_grad_(), sin)
+    with pytest.raises(NotImplementedError, match="cos and sin"):
+        out.sum().backward()

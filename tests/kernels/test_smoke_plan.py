@@ -32,4 +32,7 @@ def test_the_smoke_cases_launch_every_kernel_in_the_binary(family, sm, multiproc
             case("cpu", multiprocessors)
     usage = Compiled.of(f"cu129-sm{sm}", family).cuobjdump("-res-usage")
     compiled = set(map(demangle, re.findall(r"Function (\S+):", usage)))
-    assert {launch.kernel for launch in gpu.launches} == compiled
+    launched = {launch.kernel for launch in gpu.launches}
+    if family == "attention_backward":  # Each case begins with a forward pass.
+        launched = {name for name in launched if "fa2_kernel" not in name}
+    assert launched == compiled

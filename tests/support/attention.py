@@ -4,6 +4,7 @@ The reference shares nothing with llmkern. It builds each sequence's whole mask 
 definitions in docs/attention.md.
 """
 
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import accumulate
 from math import inf, nan
@@ -53,6 +54,8 @@ class Case:
     sinks: bool = False
     ranges: tuple[tuple[int, int], ...] = ()  # Shifted by one for each further sequence.
     sparse: int = 0  # The block size of a random mask.
+    mask: torch.dtype | None = None  # That of a random attn_mask.
+    dropout: float = 0.0
     fp8: bool = False
     seed: int = 0
     options: dict = field(default_factory=dict)  # Passed as they are, like backend.
@@ -61,6 +64,11 @@ class Case:
         """Run it on `device`, and assert that the results are accurate."""
         data = Data(self)
         data.assert_accurate(*data.run(device))
+        return data
+
+    def check_gradients(self, device):
+        data = Data(self)
+        data.assert_accurate_gradients(*data.differentiate(device))
         return data
 
 
@@ -95,6 +103,14 @@ class Data:
             blocks = (max(*case.queries, *case.keys) + 4 * case.page) // case.sparse + 1
             self.extras["block_mask"] = self.uniform(batch, case.heads, blocks, blocks) < 0.5
             self.extras["sparse_block_size"] = case.sparse
+        if case.mask:
+            keys = max(case.keys) + 7 * (case.layout != "dense")
+            shape = batch, case.heads, max(case.queries), keys
+            sees = self.uniform(*shape) < 0.7
+            bias = self.normal(*shape).masked_fill(~sees, -inf).to(case.mask)
+            self.extras["attn_mask"] = sees if case.mask == torch.bool else bias
+        if case.dropout:
+            self.extras |= {"dropout_p": case.dropout, "return_attn_probs": True}
         if case.fp8:
             self.extras["k_scale"] = 0.5 + self.uniform(batch, case.kv_heads)
             self.extras["v_scale"] = 0.5 + self.uniform(case.kv_heads)
@@ -171,7 +187,23 @@ class Data:
 
     def run(self, device):
         function, arguments = self.call()
-        return function(**on(device, arguments))
+        results = function(**on(device, arguments))
+        if self.case.dropout:
+            self.kept = results[2] >= 0
+        return results[:2]
+
+    def differentiate(self, device):
+        """out, lse, and the gradients of `leaves` for random gradients of both."""
+        for leaf in self.leaves():
+            leaf.requires_grad_()
+        out, lse = self.run(device)
+        self.dout = self.normal(sum(self.case.queries), *out.shape[-2:]).to(out.dtype)
+        self.dlse = self.normal(*self.dout.shape[:2]) / 4
+        given = self.dout.view(out.shape).to(device), self.dlse.view(lse.mT.shape).to(device)
+        return out, lse, torch.autograd.grad((out, lse.mT), self.leaves(), given)
+
+    def leaves(self):
+        return [*self.q, *self.k, *self.v, *([self.extras["sinks"]] if self.case.sinks else [])]
 
     def visible(self, i, device="cpu"):
         """(heads, queries, keys) for sequence i."""
@@ -187,6 +219,9 @@ class Data:
             mask = self.extras["block_mask"].expand(len(self.q), case.heads, -1, -1)[i].to(device)
             rows = at + max(queries - keys, 0)
             visible = visible & mask[:, rows // case.sparse, key // case.sparse]
+        if case.mask:
+            mask = self.extras["attn_mask"][i, :, :queries, :keys].to(device)
+            visible = visible & (mask if case.mask == torch.bool else mask > -inf)
         return visible
 
     def reference(self, dtype, device="cpu"):
@@ -213,12 +248,17 @@ class Data:
         if case.alibi:
             distance = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
             logits = logits - extras["alibi_slopes"][i, :, None, None] * distance.abs().to(device)
+        if case.mask and case.mask != torch.bool:
+            logits = logits + extras["attn_mask"][i, :, : len(q), : len(k)]
         logits = logits.masked_fill(~self.visible(i, device), -inf)
         sinks = extras["sinks"] if case.sinks else torch.full((case.heads,), -inf)
         logits = torch.cat((logits, sinks.to(logits)[:, None, None].expand(-1, len(q), 1)), -1)
         weights = logits.softmax(-1).nan_to_num(0)[..., :-1].to(dtype)
+        if case.dropout:
+            weights = weights * self.kept[i, :, : len(q), : len(k)].to(device) / (1 - case.dropout)
         return product("hqk,khd->qhd", weights, v), logits.logsumexp(-1).T
 
+    @torch.no_grad()
     def assert_accurate(self, out, lse):
         """flash-attn's criterion: at most twice the error of PyTorch in the same precision.
 
@@ -237,3 +277,31 @@ class Data:
         tolerance = 1e-4 + self.case.softcap * 2**-11
         torch.testing.assert_close(lse, exact_lse, rtol=1e-5, atol=tolerance)
         assert not out[exact_lse == -inf].any()
+
+    def reference_gradients(self, dtype, device):
+        twin = copy(self)
+        twin.q, twin.k, twin.v = (
+            [x.detach().double().requires_grad_() for x in each]
+            for each in (self.q, self.k, self.v)
+        )
+        if self.case.sinks:
+            twin.extras = self.extras | {"sinks": self.extras["sinks"].detach().double()}
+            twin.extras["sinks"].requires_grad_()
+        given = self.dout.to(device).double(), self.dlse.to(device).double()
+        return torch.autograd.grad(twin.reference(dtype, device), twin.leaves(), given)
+
+    def assert_accurate_gradients(self, out, lse, gradients):
+        """flash-attn's criterion again, which for gradients is three times PyTorch's error."""
+        self.assert_accurate(out, lse)
+        exact = self.reference_gradients(torch.float64, out.device)
+        rounded = self.reference_gradients(self.case.dtype, out.device)
+        batch = len(self.q)
+        for i, name in enumerate(("dq", "dk", "dv", "dsinks")[: 3 + self.case.sinks]):
+            ours, best, torchs = (
+                torch.cat(each[i * batch : (i + 1) * batch]).double()
+                for each in (gradients, exact, rounded)
+            )
+            if best.numel():
+                allowed = 3 * (torchs - best).abs().max() + 1e-5
+                error = (ours - best).abs().max()
+                assert error <= allowed, f"{name}: {error:.3g}, allowed {allowed:.3g}: {self.case}"

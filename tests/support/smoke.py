@@ -34,6 +34,18 @@ def fa2(dim, fp8, dtype, wide, device, multiprocessors):
     return attention(case, device)
 
 
+def fa2_extras(dim, dtype, device, multiprocessors):
+    case = Case((70,), (135,), dim=dim, dtype=dtype, causal=True, mask=dtype, dropout=0.2)
+    return attention(case, device)
+
+
+def backward(dim, dtype, long, device, multiprocessors):
+    """On sm80, sequences that fit one of its smaller tiles get those."""
+    lengths = ((150,), (290,)) if long else ((29,), (31,))
+    data = Data(Case(*lengths, dim=dim, dtype=dtype, causal=True, options={"backend": "fa2"}))
+    return partial(data.assert_accurate_gradients, *data.differentiate(device))
+
+
 def fa3(dim, dtype, consumers, sparse, device, multiprocessors):
     """One tile for each multiprocessor, which its consumers all but fill."""
     options = {"dim": dim, "dtype": dtype, "sparse": sparse, "options": {"backend": "fa3"}}
@@ -106,6 +118,11 @@ def _cases():
             yield "fa3", f"{kind}-{consumers}-consumers", fa3, dim, dtype, consumers, 0
         if not fp8:
             yield "fa3", f"{kind}-block-mask", fa3, dim, dtype, 2, 64
+        if not fp8 and dim != 72:
+            yield "attention_backward", f"{kind}-long", backward, dim, dtype, True
+            yield "attention_backward", f"{kind}-short", backward, dim, dtype, False
+        if not fp8 and dim in FP8_HEAD_SIZES:
+            yield "fa2_extras", kind, fa2_extras, dim, dtype
         if dim in FP8_HEAD_SIZES:
             yield "paged_attention", kind, decode, dim, fp8, dtype
     for dim in 64, 10:  # In vectors, and one feature at a time.

@@ -18,7 +18,7 @@ void launch_tiles(Call& call, const Inputs& inputs, const Problem& problem) {
   const Schedule<Config::kRows> schedule(inputs, problem, call.device);
   call.launch<fa2_kernel<Config>>(
       {dim3(schedule.tiles()), dim3(Config::kWarps * kWarpSize), Config::kSharedBytes}, problem,
-      schedule);
+      schedule, NoExtras{});
 }
 
 }  // namespace

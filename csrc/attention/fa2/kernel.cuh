@@ -97,31 +97,23 @@ __device__ __forceinline__ void store_output(const Problem& problem, const Query
       normalizer.store_lse(problem, tile, row);
     }
     output.scale_row(r, normalizer.factor);
-#pragma unroll
-    for (int chunk = 0; chunk < kHeadDim / 8; ++chunk) {
-      store_shared(staging.address(8 * r, output.row(0), chunk, 0) + 2 * output.first_column(),
-                   Element::pack(output.at(r, 2 * chunk), output.at(r, 2 * chunk + 1)));
-    }
   }
-  __syncwarp();
-
-  staging.template walk<16 * kRowTiles>(
-      [&](int row, int lane_row) {
-        row += warp_row + lane_row;
-        return GlobalRow{tile.address(problem, problem.out, row), tile.has(problem, row)};
-      },
-      [&](GlobalRow row, int chunk, uint32_t address) {
-        if (row.exists && chunk < problem.head_dim / 8) {
-          reinterpret_cast<uint4*>(row.data)[chunk] = load_shared<uint4>(address);
-        }
-      });
+  staging.template store_rows<Element>(output, problem.head_dim / 8, [&](int row, int lane_row) {
+    row += warp_row + lane_row;
+    return GlobalRow{tile.address(problem, problem.out, row), tile.has(problem, row)};
+  });
 }
 
-template <class Config>
+// For calls without attn_mask and dropout. See ../extras.cuh.
+struct NoExtras {};
+
+template <class Config, class Extras = NoExtras>
 __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBlocks)
     fa2_kernel(const __grid_constant__ Problem problem,
-               const __grid_constant__ Schedule<Config::kRows> schedule) {
+               const __grid_constant__ Schedule<Config::kRows> schedule,
+               const __grid_constant__ Extras extras) {
   using Element = typename Config::Element;
+  constexpr bool kExtras = !std::is_same_v<Extras, NoExtras>;
   using Tile = SharedTile<Config::kHeadDim / 8>;
   constexpr int kRowTiles = Config::kWarpRows / 16;
   constexpr int kKeys = Config::kKeys, kThreads = Config::kWarps * kWarpSize;
@@ -137,8 +129,10 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
     if (!schedule.find(problem, blockIdx.x, tile)) return;
     queries.template load_queries<Config::kWarpRows>(problem, tile, warp_row);
     commit_copies();
-    if (threadIdx.x == 0)
+    if (threadIdx.x == 0) {
       work = {Mask::of(problem, tile, Config::kRows), Logits::of(problem, tile)};
+      if constexpr (kExtras) work.logits.need_rewriting |= extras.bias.exists();
+    }
     bad = __syncthreads_or(tile.sequence.bad || lacks_pages<kThreads>(problem, tile.sequence));
   }
   const Mask& mask = work.mask;
@@ -184,8 +178,10 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
     keys.load_async(key_rows);  // After the last tile, this reads nothing.
     if (__builtin_expect(rewrite, 0))
       work.logits.rewrite(problem, mask.tile, scores, warp_row, tile.key);
+    if constexpr (kExtras) extras.bias.template add<Element>(mask.tile, scores, warp_row, tile.key);
     if (__builtin_expect(tile.cut, 0)) mask.apply(problem, scores, warp_row, tile.key);
     softmax.update(scores, [&](int r, float factor) { output.scale_row(r, factor); });
+    if constexpr (kExtras) extras.dropout.apply(problem, mask.tile, scores, warp_row, tile.key);
     add_values<Element, Element>(output, scores, values.tile);
 
     tile = next;
@@ -196,6 +192,10 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
   wait_for_copies<0>();
   if constexpr (Config::kQueriesInRegisters) {
     __syncthreads();
+  }
+  if constexpr (kExtras) {
+#pragma unroll
+    for (int r = 0; r < output.kThreadRows; ++r) output.scale_row(r, extras.dropout.gain);
   }
   store_output<Element>(problem, mask.tile, warp_row, softmax, output, queries);
 }

@@ -54,9 +54,6 @@ constexpr Tile tile_for(int head_dim, bool wide, bool fp8) {
   return {};
 }
 
-// sm80's variant also serves GPUs with less shared memory than its own.
-inline constexpr int kMostSharedBytes = LLMKERN_SM == 80 ? 163 * 1024 : LLMKERN_SHARED_BYTES;
-
 template <class ElementType, class CacheType, int kDim, bool kWide>
 struct Config {
   using Element = ElementType;

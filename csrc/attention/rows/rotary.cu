@@ -75,10 +75,10 @@ void launch(Call& call, const Tensor& x, const Rotary& rotary) {
 
 // Without x, it turns `out` in place.
 void rotary(Call& call, Tensor out, Tensor x, Tensor cos, Tensor sin, Tensor offsets,
-            Tensor cu_seqlens, int64_t offset, bool interleaved) {
+            Tensor cu_seqlens, int64_t offset, bool interleaved, bool backwards) {
   const Rotary rotary = {Features::of(x ? x : out),
                          Features::of(out),
-                         Rotation::of(cos, sin, interleaved),
+                         Rotation::of(cos, sin, interleaved, backwards),
                          static_cast<int>(x ? x.size(-1) : 2 * cos.size(1)),
                          offset,
                          offsets.data,

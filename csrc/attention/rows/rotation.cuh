@@ -44,10 +44,16 @@ struct Rotation {
   int positions;
   int pairs;
   bool interleaved;
+  float direction;  // -1 turns back, as a gradient needs.
 
-  static Rotation of(const Tensor& cos, const Tensor& sin, bool interleaved) {
-    return {Features::of(cos), Features::of(sin), counted(cos.size(0), "positions"),
-            counted(cos.size(1), "pairs"), interleaved};
+  static Rotation of(const Tensor& cos, const Tensor& sin, bool interleaved,
+                     bool backwards = false) {
+    return {Features::of(cos),
+            Features::of(sin),
+            counted(cos.size(0), "positions"),
+            counted(cos.size(1), "pairs"),
+            interleaved,
+            backwards ? -1.0f : 1.0f};
   }
 
   // Turns the row's `index`-th VectorPair. A position outside the tables makes it NaN.
@@ -65,8 +71,9 @@ struct Rotation {
     load_two(cos.dtype, cos.at(0, 0, position, start), sin.at(0, 0, position, start), c, s);
 
     const auto turn_one = [&](float& x, float& y, int i) {
-      const float turned = x * c.x[i] - y * s.x[i];
-      y = x * s.x[i] + y * c.x[i];
+      const float sine = direction * s.x[i];
+      const float turned = x * c.x[i] - y * sine;
+      y = x * sine + y * c.x[i];
       x = turned;
     };
     if (interleaved) {

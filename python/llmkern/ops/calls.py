@@ -23,7 +23,7 @@ from llmkern.runtime.registry import SCALARS, needs_dispatcher, register_op
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _MOST_FORMS, _MOST_PLANS = 1024, 32
-_AT_ONCE = Planner()
+AT_ONCE = Planner()
 _NO_PLAN, _NEEDS_VALUES = object(), object()
 
 
@@ -134,7 +134,7 @@ def function(
             result = _run(planner, kwargs, arguments)
             if result is not _NEEDS_VALUES:
                 return result
-        return planner(_AT_ONCE, *args, **kwargs)
+        return planner(AT_ONCE, *args, **kwargs)
 
     call.__dict__["__signature__"] = _without_plan(planner)
     return call
@@ -153,7 +153,7 @@ def op(
         names = tuple(schema.parameters)
 
         def call(plan: Any, *arguments: Any) -> None:
-            if plan is _AT_ONCE:
+            if plan is AT_ONCE:
                 dispatch(*arguments)
             else:
                 planner(plan, *arguments)

@@ -40,6 +40,10 @@ class Planner:
         """The value of a tensor of one element, which waits for its GPU."""
         return tensor.item()
 
+    def read_all(self, tensor: Any) -> Any:
+        """Like `read`, for a list of values."""
+        return tensor.tolist()
+
 
 class ReadsTensor(Exception):
     """No plan can serve a call that depends on a tensor's value."""
@@ -75,6 +79,8 @@ class Plan(Planner):
 
     def read(self, tensor: Any) -> Any:
         raise ReadsTensor
+
+    read_all = read
 
     def copy(self, operand: Any, dtype: Any = None) -> Any:
         copy = self.new(operand, None, dtype)

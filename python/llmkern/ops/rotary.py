@@ -1,18 +1,20 @@
 """Rotary position embedding."""
 
 from numbers import Integral
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from llmkern._C import kernels
-from llmkern.ops import checks
-from llmkern.ops.calls import function, op
+from llmkern.ops import checks, gradients
+from llmkern.ops.calls import AT_ONCE, function, op
 from llmkern.ops.plan import Plan, Planner
 from llmkern.ops.torch_path import rotary as torch_path
 from llmkern.runtime.errors import ArgumentError
 
 _DTYPES = (*checks.HALF_DTYPES, torch.float32)
+_NO_GRADIENT = "apply_rotary_emb has no gradient for cos and sin.\nFix: Detach them."
 
 
 @function
@@ -34,7 +36,8 @@ def apply_rotary_emb(
     each half. A token's position is its index in its sequence plus `seqlen_offsets`, which is one
     number or one for each sequence.
     """
-    checks.floats("x", x, _DTYPES)
+    with torch.no_grad():
+        checks.floats("x", x, _DTYPES)
     shape, device = x.shape, x.device
     if cu_seqlens is None:
         if len(shape) != 4:
@@ -58,11 +61,35 @@ def apply_rotary_emb(
         offset = checks.count(plan, "seqlen_offsets", seqlen_offsets)
     check_tables("cos", cos, "sin", sin, x, longest + offset)
 
+    rest = cos, sin, offsets, cu_seqlens, offset, bool(interleaved)
+    if gradients.wanted_by(x, cos, sin):
+        turned = _Turn.apply(x, *rest)  # type: ignore[no-untyped-call]
+        turned = gradients.refuse(_NO_GRADIENT, turned, gradients.wanted_by(cos, sin))
+        return cast(Tensor, x.copy_(turned) if inplace else turned)
     out, source = (x, None) if inplace else (plan.new(x), x)
-    _rotary(plan, out, source, cos, sin, offsets, cu_seqlens, offset, bool(interleaved))
+    _rotary(plan, out, source, *rest, False)
     return out
 
 
+class _Turn(torch.autograd.Function):
+    """A rotation's gradient is the rotation back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
+        ctx.save_for_backward(*rest[:4])
+        ctx.options = rest[4:]
+        out = AT_ONCE.new(x)
+        _rotary(AT_ONCE, out, x, *rest, False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor) -> Any:
+        dx = AT_ONCE.new(douts[0])
+        _rotary(AT_ONCE, dx, douts[0], *ctx.saved_tensors, *ctx.options, True)
+        return dx, *[None] * 6
+
+
+@torch.no_grad()
 def check_tables(
     cos_name: str, cos: Tensor | None, sin_name: str, sin: Tensor | None, x: Tensor, positions: int
 ) -> None:
@@ -91,11 +118,13 @@ def _rotary(
     cu_seqlens: Tensor | None,
     offset: int,
     interleaved: bool,
+    backwards: bool,
 ) -> None:
     """Write `source` to `x`, turned. Without a source, turn `x` in place."""
+    options = offset, interleaved, backwards
     if kernels.serves(x):
         indices = plan.contiguous(seqlen_offsets), plan.contiguous(cu_seqlens)
-        plan.launch("rotary", "rotary", x, source, cos, sin, *indices, offset, interleaved)
+        plan.launch("rotary", "rotary", x, source, cos, sin, *indices, *options)
     else:
         indices = seqlen_offsets, cu_seqlens
-        plan.run(torch_path.rotary, x, source, cos, sin, *indices, offset, interleaved)
+        plan.run(torch_path.rotary, x, source, cos, sin, *indices, *options)

@@ -40,6 +40,24 @@ def _prefill(device: str, backend: str) -> None:
     _compare(out[0], _attend(q, k, v))
 
 
+def _masked(device: str) -> None:
+    q, k, v = (_random(150, _HEADS, _DIM, seed=seed) for seed in range(3))
+    mask = torch.ones(150, 150, dtype=torch.bool).tril().to(device)
+    batch = q[None].to(device), k[None].to(device), v[None].to(device)
+    out = llmkern.flash_attn_func(*batch, attn_mask=mask)
+    _compare(out[0], _attend(q, k, v))
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _backward(device: str) -> None:
+    qkv, dout = _random(150, 3, _HEADS, _DIM, seed=0), _random(150, _HEADS, _DIM, seed=1)
+    ours, exact = qkv.to(device, copy=True).requires_grad_(), qkv.double().requires_grad_()
+    out = llmkern.flash_attn_qkvpacked_func(ours[None], causal=True, backend="fa2")[0]
+    (result,) = torch.autograd.grad(out, ours, dout.to(device))
+    _compare(result, *torch.autograd.grad(_attend(*exact.unbind(1)), exact, dout.double()))
+
+
 def _decode(device: str) -> None:
     tokens = 2 * _PAGE + 5
     q = _random(1, _HEADS, _DIM, seed=0)
@@ -77,6 +95,8 @@ def _scaled_mm(device: str, dtype: torch.dtype) -> None:
 
 CHECKS: dict[str, Callable[[str], None]] = {
     "fa2": partial(_prefill, backend="fa2"),
+    "fa2_extras": _masked,
+    "attention_backward": _backward,
     "fa3": partial(_prefill, backend="fa3"),
     "paged_attention": _decode,
     "rotary": _rotary,

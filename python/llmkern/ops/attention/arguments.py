@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,12 +14,13 @@ from llmkern.ops.attention.problem import Problem
 from llmkern.ops.plan import Planner
 from llmkern.runtime.errors import ArgumentError
 
-Window = Sequence[int | None] | None
+Window = Sequence[Tensor | int | None] | Tensor | None
 _INTEGER = int, Integral, torch.SymInt
 _NUMBER = float, Real, torch.SymFloat
 _PER_HEAD_DTYPES = (torch.float32, *checks.HALF_DTYPES)
 
 
+@torch.no_grad()
 def check_operands(
     q: Tensor, k: Tensor, v: Tensor, q_axes: tuple[str, ...], k_axes: tuple[str, ...], cache: bool
 ) -> None:
@@ -33,10 +34,16 @@ def check_operands(
 
     if k_shape[-1] != q_shape[-1]:
         raise ArgumentError(f"{k_name} has a head size of {k_shape[-1]}, and q of {q_shape[-1]}.")
-    if obstacle := limits.head_dim_obstacle(q_shape[-1], fp8_cache=k.dtype == kv_layout.FP8):
+    if k.dtype == kv_layout.FP8:
+        if obstacle := limits.head_dim_obstacle(q_shape[-1], fp8_cache=True):
+            raise ArgumentError(
+                f"q cannot be attended: {obstacle}.",
+                fix="A smaller head can be padded with zeros: then pass its own softmax_scale.",
+            )
+    elif not 0 < q_shape[-1] <= limits.MAX_HEAD_DIM:
         raise ArgumentError(
-            f"q cannot be attended: {obstacle}.",
-            fix="A smaller head can be padded with zeros: then pass its own softmax_scale.",
+            f"q must have a head size from 1 to {limits.MAX_HEAD_DIM}, but has {q_shape[-1]}.",
+            fix=f"Check that q is laid out as ({', '.join(q_axes)}).",
         )
     if not q_shape[-2] or not k_shape[-2] or q_shape[-2] % k_shape[-2]:
         raise ArgumentError(
@@ -45,14 +52,7 @@ def check_operands(
         )
 
 
-def refuse_dropout(dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise ArgumentError(
-            f"dropout_p is {dropout_p}, but llmkern is for inference and has no dropout.",
-            fix="Pass dropout_p=0.0, as a model does after .eval().",
-        )
-
-
+@torch.no_grad()
 def make_problem(
     plan: Planner,
     q: Tensor,
@@ -69,8 +69,9 @@ def make_problem(
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     block_table: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
     out: Tensor | None,
-    lse: tuple[int, ...] | None,
     softmax_scale: float | None,
     causal: bool,
     window_size: Window,
@@ -85,9 +86,9 @@ def make_problem(
     num_splits: int,
     backend: str | None,
 ) -> Problem:
-    """Check the options and allocate the results. The operands and lengths are checked already.
+    """Check the options. The operands and lengths are checked already.
 
-    `lse` is the shape of the log-sum-exp, if one is wanted.
+    `run` then allocates the results. Until then, the problem's `out` is None unless it is given.
     """
     shape, device = q.shape, q.device
     heads = shape[-2]
@@ -107,7 +108,15 @@ def make_problem(
     softcap = 0.0 if softcap is None else _number(plan, "softcap", softcap)
     if not 0 <= softcap < math.inf:
         raise ArgumentError(f"softcap must be positive, or 0 for none, but is {softcap}.")
-    left, right = _window(window_size)
+    left, right = _window(plan, window_size)
+    dropout_p = _number(plan, "dropout_p", dropout_p)
+    if not 0 <= dropout_p < 1:
+        raise ArgumentError(f"dropout_p must be at least 0 and below 1, but is {dropout_p}.")
+    if k.dtype == kv_layout.FP8 and (dropout_p or attn_mask is not None):
+        raise ArgumentError(
+            "attn_mask and dropout_p cannot go with FP8 keys and values.",
+            fix=f"Convert k and v to {q.dtype}.",
+        )
 
     if alibi_slopes is not None:
         checks.broadcasts("alibi_slopes", alibi_slopes, _PER_HEAD_DTYPES, device, (batch, heads))
@@ -120,16 +129,21 @@ def make_problem(
     sparse_block_size = checks.integer(plan, "sparse_block_size", sparse_block_size)
     if block_mask is not None:
         _check_block_mask(block_mask, sparse_block_size, batch, q)
+    if attn_mask is not None:
+        lengths = None if cu_seqlens_q is not None else (max_seqlen_q, max_seqlen_k)
+        _check_attn_mask(attn_mask, batch, q, lengths)
     if k_scale is not None or v_scale is not None:
         k_scale = kv_layout.scale(plan, "k_scale", k_scale, k, batch)
         v_scale = kv_layout.scale(plan, "v_scale", v_scale, v, batch)
+    if out is not None:
+        checks.output(plan, out, q)
 
     return Problem(
         q,
         k,
         v,
-        checks.output(plan, out, q),
-        None if lse is None else plan.new(q, lse, torch.float32),
+        cast(Tensor, out),
+        None,
         cu_seqlens_q,
         cu_seqlens_k,
         seqused_k,
@@ -142,11 +156,14 @@ def make_problem(
         block_mask,
         k_scale,
         v_scale,
+        attn_mask,
+        None,
         seqlen_k,
         max_seqlen_q,
         max_seqlen_k,
         scale,
         softcap,
+        dropout_p,
         left,
         0 if causal else right,
         sparse_block_size,
@@ -163,11 +180,16 @@ def _number(plan: Planner, name: str, value: Any) -> float:
     raise ArgumentError(f"{name} must be a number or None, but is {value!r}.")
 
 
-def _window(window_size: Window) -> tuple[int, int]:
+def _window(plan: Planner, window_size: Any) -> tuple[int, int]:
     if window_size is None:
         return -1, -1
+    if isinstance(window_size, checks.TENSORS):
+        window_size = plan.read_all(window_size)
     if isinstance(window_size, (tuple, list)) and len(window_size) == 2:
-        left, right = window_size
+        left, right = (
+            checks.integer(plan, "window_size", each) if isinstance(each, Tensor) else each
+            for each in window_size
+        )
         left, right = -1 if left is None else left, -1 if right is None else right
         integers = isinstance(left, _INTEGER) and isinstance(right, _INTEGER)
         if integers and left >= -1 and right >= -1:
@@ -198,6 +220,16 @@ def _check_block_mask(mask: Tensor, size: int, batch: int, q: Tensor) -> None:
     )
 
 
+def _check_attn_mask(mask: Tensor, batch: int, q: Tensor, lengths: tuple[int, int] | None) -> None:
+    """Without `lengths`, `check_maxima` sees to the last two sizes."""
+    dtypes = tuple(dict.fromkeys((q.dtype, torch.float32, torch.bool)))
+    checks.tensor("attn_mask", mask, dtypes, q.device)
+    if mask.ndim < 2:
+        raise checks.wrong_shape("attn_mask", mask, "(batch, heads, queries, keys)")
+    shape = batch, q.shape[-2], *(mask.shape[-2:] if lengths is None else lengths)
+    checks.broadcasts("attn_mask", mask, dtypes, q.device, shape)
+
+
 def check_maxima(problem: Problem) -> None:
     """The op checks these, since a compiled graph may compute them and then cannot be asked."""
     queries, keys = problem.max_seqlen_q, problem.max_seqlen_k
@@ -205,6 +237,14 @@ def check_maxima(problem: Problem) -> None:
         raise ArgumentError(
             f"max_seqlen_q and max_seqlen_k must not be negative, but are {queries} and {keys}."
         )
+    if problem.attn_mask is not None:
+        rows, columns = problem.attn_mask.shape[-2:]
+        if (rows < queries and rows != 1) or (columns < keys and columns != 1):
+            raise ArgumentError(
+                f"attn_mask is for {rows} queries and {columns} keys, but max_seqlen_q and "
+                f"max_seqlen_k are {queries} and {keys}.",
+                fix="Make it for the longest sequence. Each sequence uses its top left corner.",
+            )
     mask, size = problem.block_mask, problem.sparse_block_size
     if mask is not None and (
         mask.shape[-2] * size < max(queries, keys) or mask.shape[-1] * size < keys

@@ -24,9 +24,15 @@ class Backend:
     half_tile: int = 0  # Sequences with no more rows than this are left to the next backend.
 
 
+def _extras(problem: Problem) -> list[str]:
+    """The options that only fa2 takes, in kernels of their own."""
+    options = [] if problem.attn_mask is None else ["attn_mask"]
+    return [*options, "dropout"] if problem.dropout_p else options
+
+
 def _beyond_fa3(problem: Problem) -> list[str]:
     k, v = problem.k, problem.v
-    options = []
+    options = _extras(problem)
     if k.dtype != problem.q.dtype:
         options.append("an FP8 cache")
     if not (k.stride()[-3] and v.stride()[-3]) and k.shape[-3] > 1 and k.numel():
@@ -37,8 +43,10 @@ def _beyond_fa3(problem: Problem) -> list[str]:
 BACKENDS = {
     "fa2": Backend("fa2"),
     "fa3": Backend("fa3", _beyond_fa3, half_tile=_BLOCK_ROWS),
-    "decode": Backend("paged_attention"),
+    "decode": Backend("paged_attention", _extras),
 }
+FAMILIES = {name: backend.family for name, backend in BACKENDS.items()}  # Of each op.
+FAMILIES["fa2_extras"] = "fa2_extras"
 # Sequences with many queries get the first of these that takes them, or else the general one.
 _PREFERRED, _GENERAL = ("fa3",), "fa2"
 
@@ -56,6 +64,8 @@ class Choice:
 
 
 def choose(problem: Problem) -> Choice:
+    if problem.backend in (None, _GENERAL) and (extras := _extras(problem)):
+        return Choice(("fa2_extras",), f"no other kernel takes {' or '.join(extras)}")
     if problem.backend is not None:
         _require(problem.backend, problem)
         return _REQUESTED[problem.backend]

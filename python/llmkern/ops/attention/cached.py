@@ -6,15 +6,22 @@ from torch import Tensor
 
 from llmkern.ops import checks, kv_cache, kv_layout
 from llmkern.ops.attention.arguments import Window, check_operands, make_problem
-from llmkern.ops.attention.flash import run
+from llmkern.ops.attention.run import run
 from llmkern.ops.calls import function
+from llmkern.ops.gradients import without_gradient
 from llmkern.ops.kv_layout import BATCHED, PAGED
 from llmkern.ops.plan import Planner
 from llmkern.ops.rotary import check_tables
 from llmkern.runtime.errors import ArgumentError
 
+_NO_GRADIENT = (
+    "Attention over a KV cache has no gradient.\n"
+    "Fix: Train with flash_attn_func or flash_attn_varlen_func."
+)
+
 
 @function
+@without_gradient(_NO_GRADIENT)
 def flash_attn_with_kvcache(
     plan: Planner,
     q: Tensor,
@@ -53,7 +60,7 @@ def flash_attn_with_kvcache(
     the call, `cache_leftpad` included. With the rotary tables, q and k are turned first.
     """
     check_operands(q, k_cache, v_cache, BATCHED, BATCHED if block_table is None else PAGED, True)
-    batch, queries, heads, _ = q.shape
+    batch, queries = q.shape[:2]
     device = q.device
     capacity = k_cache.shape[1]
     if block_table is not None:
@@ -104,7 +111,6 @@ def flash_attn_with_kvcache(
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
         block_table=block_table,
-        lse=(batch, heads, queries) if return_softmax_lse else None,
         out=out,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -129,7 +135,7 @@ def flash_attn_with_kvcache(
         kv_cache.cache_write(
             plan, *tensors, *places, *rotary, filled, bool(rotary_interleaved), advance
         )
-    return run(plan, problem)
+    return run(plan, problem, return_softmax_lse)
 
 
 def _check_new_keys(
@@ -152,6 +158,7 @@ def _check_new_keys(
 
 
 @function
+@without_gradient(_NO_GRADIENT)
 def paged_attention(
     plan: Planner,
     q: Tensor,
@@ -195,7 +202,6 @@ def paged_attention(
         max_seqlen_k=block_table.shape[1] * k_cache.shape[1],
         seqused_k=seq_lens,
         block_table=block_table,
-        lse=(batch, q.shape[1]) if return_softmax_lse else None,
         out=out,
         softmax_scale=softmax_scale,
         causal=False,
@@ -211,4 +217,4 @@ def paged_attention(
         num_splits=num_splits,
         backend=backend,
     )
-    return run(plan, problem)
+    return run(plan, problem, return_softmax_lse)

@@ -5,9 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from llmkern.ops import checks, kv_layout
-from llmkern.ops.attention.arguments import Window, check_operands, make_problem, refuse_dropout
-from llmkern.ops.attention.op import attention
-from llmkern.ops.attention.problem import Problem
+from llmkern.ops.attention.arguments import Window, check_operands, make_problem
+from llmkern.ops.attention.run import run
 from llmkern.ops.calls import function
 from llmkern.ops.kv_layout import BATCHED, PACKED, PAGED
 from llmkern.ops.plan import Planner
@@ -33,6 +32,7 @@ def flash_attn_func(
     return_softmax_lse: bool = False,
     num_splits: int = 0,
     out: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     sinks: Tensor | None = None,
     bidirectional_ranges: Tensor | None = None,
     block_mask: Tensor | None = None,
@@ -45,11 +45,11 @@ def flash_attn_func(
 
     q is (batch, queries, heads, dim), and k and v are (batch, keys, KV heads, dim). `seqused_k`
     limits each sequence to its first so many keys. Returns the output, shaped like q, and on
-    request the log-sum-exp, (batch, heads, queries). Results are always deterministic.
+    request the log-sum-exp, (batch, heads, queries). `deterministic` is for the gradient of q:
+    all other results always are.
     """
-    refuse_dropout(dropout_p)
     check_operands(q, k, v, BATCHED, BATCHED, False)
-    batch, queries, heads, _ = q.shape
+    batch, queries = q.shape[:2]
     if k.shape[0] != batch:
         raise checks.wrong_shape("k", k, f"({batch}, keys, heads, dim), to match q's batch")
     if seqused_k is not None:
@@ -66,7 +66,8 @@ def flash_attn_func(
         max_seqlen_k=keys,
         seqlen_k=keys if seqused_k is None else 0,
         seqused_k=seqused_k,
-        lse=(batch, heads, queries) if return_softmax_lse or return_attn_probs else None,
+        attn_mask=attn_mask,
+        dropout_p=dropout_p,
         out=out,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -82,7 +83,7 @@ def flash_attn_func(
         num_splits=num_splits,
         backend=backend,
     )
-    return run(plan, problem, return_attn_probs)
+    return run(plan, problem, return_softmax_lse, return_attn_probs, deterministic)
 
 
 @function
@@ -109,6 +110,7 @@ def flash_attn_varlen_func(
     return_softmax_lse: bool = False,
     num_splits: int = 0,
     out: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     sinks: Tensor | None = None,
     bidirectional_ranges: Tensor | None = None,
     block_mask: Tensor | None = None,
@@ -124,7 +126,6 @@ def flash_attn_varlen_func(
     `block_table` they are (pages, page size, KV heads, dim), and `seqused_k` may give the lengths
     in place of cu_seqlens_k. The log-sum-exp is (heads, tokens).
     """
-    refuse_dropout(dropout_p)
     check_operands(q, k, v, PACKED, PACKED if block_table is None else PAGED, False)
     device = q.device
     batch = checks.boundaries("cu_seqlens_q", cu_seqlens_q, device)
@@ -152,7 +153,8 @@ def flash_attn_varlen_func(
         cu_seqlens_k=cu_seqlens_k,
         seqused_k=seqused_k,
         block_table=block_table,
-        lse=(q.shape[1], q.shape[0]) if return_softmax_lse or return_attn_probs else None,
+        attn_mask=attn_mask,
+        dropout_p=dropout_p,
         out=out,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -168,12 +170,4 @@ def flash_attn_varlen_func(
         num_splits=num_splits,
         backend=backend,
     )
-    return run(plan, problem, return_attn_probs)
-
-
-def run(plan: Planner, problem: Problem, return_attn_probs: bool = False) -> Any:
-    attention(plan, *problem)
-    if return_attn_probs:
-        # flash-attn's third result is its dropout mask, which is empty without dropout.
-        return problem.out, problem.lse, plan.new(problem.q, (0,))
-    return problem.out if problem.lse is None else (problem.out, problem.lse)
+    return run(plan, problem, return_softmax_lse, return_attn_probs, deterministic)

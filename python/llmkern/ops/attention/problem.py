@@ -30,11 +30,14 @@ class Problem(NamedTuple):
     block_mask: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
+    attn_mask: Tensor | None
+    dropout_seed: Tensor | None  # One int64, if there is dropout.
     seqlen_k: int  # Every sequence's length, or what to add to seqused_k.
     max_seqlen_q: int  # These two choose kernels and grids. No result depends on them.
     max_seqlen_k: int
     softmax_scale: float
     softcap: float
+    dropout_p: float
     window_left: int  # -1 for no bound.
     window_right: int  # Causal is 0.
     sparse_block_size: int
@@ -49,3 +52,21 @@ class Problem(NamedTuple):
     def group(self) -> int:
         """Query heads for each KV head."""
         return self.q.shape[-2] // self.k.shape[-2]
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        *leading, heads, _ = self.q.shape
+        if self.q.ndim == 3 and self.cu_seqlens_q is None:
+            return leading[0], heads
+        return *leading[:-1], heads, leading[-1]
+
+
+class Gradients(NamedTuple):
+    """What the backward op takes after a Problem, whose out and lse are the forward op's."""
+
+    dout: Tensor
+    dlse: Tensor | None
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    deterministic: bool

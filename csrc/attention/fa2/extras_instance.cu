@@ -1,0 +1,25 @@
+// The FA2 kernel with attn_mask and dropout, for one ELEMENT and HEAD_DIM.
+#include "csrc/attention/extras.cuh"
+#include "csrc/attention/fa2/kernel.cuh"
+
+namespace llmkern::attention::fa2 {
+
+// Narrow tiles, of which so few share a multiprocessor that the extras find registers.
+template <class Element, int kHeadDim>
+struct ExtrasConfig : Config<Element, Element, kHeadDim, false> {
+  static constexpr int kResidentBlocks = kHeadDim <= 64 ? 3 : 2;
+};
+
+template <class Config>
+void launch_with_extras(Call& call, const Inputs& inputs) {
+  const Problem problem = inputs.problem(1);
+  const Schedule<Config::kRows> schedule(inputs, problem, call.device);
+  call.launch<fa2_kernel<Config, Extras>>(
+      {dim3(schedule.tiles()), dim3(Config::kWarps * kWarpSize), Config::kSharedBytes}, problem,
+      schedule, Extras::of(inputs));
+}
+
+const Instance<Backend::kFa2Extras> kExtras(ELEMENT::kDtype, ELEMENT::kDtype, HEAD_DIM,
+                                            launch_with_extras<ExtrasConfig<ELEMENT, HEAD_DIM>>);
+
+}  // namespace llmkern::attention::fa2
