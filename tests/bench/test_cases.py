@@ -130,6 +130,15 @@ def test_every_layout_gives_the_references_answer(batch):
     assert statuses(batch, field) == {contender.name: "ok" for contender in field}
 
 
+def test_torchs_backward_op_takes_the_arguments_that_it_is_given():
+    case = CASES["backward"][0].shrunk()
+    inputs = case.inputs(torch.device("meta"))
+    for contender in named(case, "torch-flash", "torch-flash/varlen"):
+        call = contender.prepare(case, *inputs)
+        result = call.result(call.function(*call.arguments))
+        assert result.shape == (sum(case.keys), case.heads + 2 * case.kv_heads, case.dim)
+
+
 @pytest.mark.parametrize("group", ["prefill", "vision", "decode-uneven", "decode-mixed"])
 def test_torchs_gpu_only_ops_take_the_arguments_that_they_are_given(group):
     """A CPU has no kernel for them, which torch says only after it has matched their schemas."""

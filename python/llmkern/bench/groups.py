@@ -45,6 +45,7 @@ _PREFILL, _DECODE = ("fa2", "fa3"), ("paged_attention",)
 GROUPS = (
     Group("prefill", _PREFILL, shapes.prefill, speedup=1.05),
     Group("prefill-fa2", ("fa2",), shapes.prefill, 1.1, ours=PORTABLE, only_peer=TORCH_FA2),
+    Group("backward", ("attention_backward",), shapes.backward, 1.1, only_peer=TORCH_FA2),
     Group("vision", _PREFILL, shapes.vision, speedup=1.5),
     Group("window", _PREFILL, shapes.window, speedup=1.5),
     Group("block-sparse", _PREFILL, shapes.block_sparse, speedup=1.5),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from llmkern.bench.attention.backward import Backward
 from llmkern.bench.attention.case import Attention
 from llmkern.bench.case import Case
 from llmkern.bench.rows import CacheWrite, Quantize, Rotary
@@ -71,6 +72,20 @@ def prefill(random: Random) -> list[Case]:
         _prefill(QWEN_32B, [8 * K], dtype=torch.float16),
         _prefill(_any_heads(random), random.randint(1, 4) * _lengths(random, 1, K, 16 * K)),
         _prefill(_any_heads(random), _lengths(random, random.randint(3, 8), K, 8 * K)),
+    ]
+
+
+def backward(random: Random) -> list[Case]:
+    def case(heads: Heads, lengths: Sequence[int], **options: Any) -> Backward:
+        return Backward(*heads[1:], tuple(lengths), tuple(lengths), model=heads[0], **options)
+
+    sizes = [4 * [4 * K], 16 * [K]]
+    return [
+        *(case(heads, lengths) for lengths in sizes for heads in (PHI, GEMMA, LLAMA_1B)),
+        case(QWEN_7B, [8 * K], causal=False, dtype=torch.float16),
+        case(SIGLIP, 4 * [4 * K], causal=False),
+        case(GEMMA, [8 * K], window=K),
+        case(_any_heads(random), _lengths(random, random.randint(3, 8), 256, 8 * K)),
     ]
 
 

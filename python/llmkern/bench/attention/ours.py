@@ -29,7 +29,8 @@ def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor, backend: str | None = 
         dense = partial(llmkern.flash_attn_func, causal=batch.causal, **options)
         return Call(dense, batch.padded(q, k, v), batch.unpadded)
     if not batch.paged:
-        return Call(lambda *tensors: varlen(*tensors, *longest), (q, k, v, *batch.starts(device)))
+        packed = partial(varlen, max_seqlen_q=longest[0], max_seqlen_k=longest[1])
+        return Call(packed, (q, k, v, *batch.starts(device)))
 
     k_cache, v_cache, pages = batch.pages(k, v)
     table = pad_sequence(list(torch.split(pages, batch.page_counts)), batch_first=True)
