@@ -143,6 +143,14 @@ def test_another_major_version_of_cuda_is_named(env):
     assert "has libcudart.so.13" in message
 
 
+def test_optional_bindings_to_another_cudnn_are_no_fault(env):
+    env.library("nvidia/libcudnn.so.9")
+    env.install("nvidia-cudnn", "9.0", {"nvidia/libcudnn.so.9": None})
+    env.library("ext/dnn.so", "PyInit_dnn", links=[env.stub("libcudnn.so.8")])
+    env.install("ext", "1.0", {"ext/dnn.so": None, "ext/__init__.py": ""})
+    assert findings() == []
+
+
 def test_a_library_that_the_package_loads_beforehand_is_not_missing(env):
     cudart = env.stub("libcudart.so.12")
     env.extension(links=[cudart], init=f"import ctypes; ctypes.CDLL({str(cudart)!r})")

@@ -36,6 +36,7 @@ def test_saved_paths_keep_no_name_of_a_user_or_a_host(saved):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: f"Here it is:\n\n```json\n{text}\n```\nThanks!".encode(),
         lambda text: text.replace('"8.0"', "8").replace("NVIDIA A", "NVIDIA\xa0A").encode(),
         lambda text: text.replace('"8.0"', "8.0").replace('"2.30"', "2.30").encode(),
         lambda text: text.replace('"8.0"', '"sm_80"').replace('"driver"', '"Driver"').encode(),

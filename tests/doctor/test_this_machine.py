@@ -5,7 +5,8 @@ import json
 import pytest
 
 from llmkern.doctor import imports, machine_file
-from llmkern.doctor.environment import Environment, Files
+from llmkern.doctor.environment import Environment
+from llmkern.doctor.files import Files
 from llmkern.engines.optional_packages import OPTIONAL_PACKAGES
 from llmkern.runtime.machine import Machine, probe_in_child
 from support import copy_sample, run_llmkern

@@ -97,6 +97,10 @@ class Linkage:
         return next((int(match[2]) for match in found if match and match[1] == "cudart"), None)
 
     @property
+    def calls_cuda(self) -> bool:
+        return any(CUDA_LIBRARY.match(name) or DRIVER_LIBRARY.match(name) for name in self.needed)
+
+    @property
     def needs_torch(self) -> bool:
         return any(map(TORCH_LIBRARY.match, self.needed))
 

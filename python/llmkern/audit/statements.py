@@ -14,7 +14,7 @@ Import = ast.Import | ast.ImportFrom
 
 _STATEMENT = re.compile(
     rb"[\n\r;:][ \t]*((?:from[ \t.]|import[ \t])(?:[^\n\r(#;\\]+|\\\r?\n)*"
-    rb"(?:\((?:[\w\s,]|#[^\n\r]*[\n\r])*\))?)"
+    rb"(?:\((?:[\w\s,]+|#[^\n\r]*)*\)?)?)"
 )
 _CATCH_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 # A test of the operating system, the processor or a version. One of the GPU's maker is none.

@@ -9,7 +9,6 @@ from llmkern.audit.coverage import Coverage
 from llmkern.audit.findings import Finding, Severity, some
 from llmkern.audit.imports import Imports
 from llmkern.audit.library import LibraryReport
-from llmkern.audit.linkage import CUDA_LIBRARY, DRIVER_LIBRARY
 from llmkern.runtime import manifest
 
 _ONE_PYTHON = re.compile(r"([^.]+)\.cpython-3(\d+)\w*-[\w-]+\.so")
@@ -75,8 +74,7 @@ def label_findings(
     units = [unit for report in libraries.values() for unit in report.units if unit.kernels]
     fix = "Build it again, and see that nvcc compiles its CUDA sources."
     if not units and re.search(r"cu(?:da)?\.?\d\d|sm\d\d", label):
-        needed = [name for report in libraries.values() for name in report.needed]
-        calls_cuda = any(CUDA_LIBRARY.match(name) or DRIVER_LIBRARY.match(name) for name in needed)
+        calls_cuda = any(report.linkage.calls_cuda for report in libraries.values())
         names = {file.name for file in contents.files}
         compiles_later = (
             contents.platforms == ["any"]

@@ -1,7 +1,6 @@
 """From what a library lacks to the reason why it is lacking, and to a fix that changes that."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from llmkern.audit.linker import Linker, Resolution, Unmet
 from llmkern.doctor import fixes
 from llmkern.doctor.distributions import Distribution, Distributions
 from llmkern.runtime.machine import Machine
+from llmkern.runtime.targets import CudaVersion
 from llmkern.runtime.torch_builds import install_advice
 
 _NEW_CXX_ABI = "cxx11"  # In the mangled name of anything that takes or gives a std::string.
@@ -34,8 +34,12 @@ class Causes:
     installed: Distributions
     machine: Machine
 
-    def of(self, library: Path, linker: Linker, then: Callable[[Linker], Linker]) -> Cause | None:
-        """`then` loads into a linker whatever the process has loaded before `library`."""
+    def of(self, library: Path, linker: Linker, torch: Path | None) -> Cause | None:
+        """`torch` is the folder of the torch that the process has imported by then, if any."""
+
+        def then(linker: Linker) -> Linker:
+            return linker.after_torch(torch) if torch else linker
+
         resolution = then(linker).resolve(library)
         if not (unmet := [u for u in resolution.unmet if not u.is_the_drivers]):
             return None
@@ -55,23 +59,25 @@ class Causes:
 
     def by_versions(self, libraries: Sequence[Linkage]) -> Cause | None:
         """What is amiss although everything links. Many packages check these as they import."""
-        torch, cuda = (
-            self.installed.by_name.get("torch"),
-            self.machine.torch and self.machine.torch.cuda,
-        )
+        torch, cuda = self.installed.by_name.get("torch"), self._cuda
         majors = {library.cuda_major for library in libraries if library.needs_torch} - {None}
         if torch and (wanted := self.package.unmet_by(torch)):
             message = f"was built for another torch: it asks for {wanted}, and this is {torch}"
             return Cause(message, self._for_this_torch, is_grave=False)
         if cuda and majors and cuda.major not in majors:
             message = f"was built for CUDA {majors.pop()}, and this torch for CUDA {cuda}"
-            return Cause(message, lambda: self._for_cuda(cuda.major), is_grave=False)
+            return Cause(
+                message,
+                lambda: fixes.another_build(self.package, f"CUDA {cuda.major}"),
+                is_grave=False,
+            )
         return None
 
     def damage(self, library: Path, problem: str) -> Cause:
         owner = self._rightful(self.installed.owners_of(library) or [self.package])
         message = f"lacks {library}, which {owner} installed: it {problem}"
-        return Cause(message, lambda: f"Put it back: {fixes.restore(owner)}.")
+        fix = f"Put it back: {fixes.restore(owner)}."
+        return Cause(message, lambda: fix, is_grave=owner is self.package)
 
     def conflict(self, library: Path, owners: Sequence[Distribution], effect: str) -> Cause:
         rightful = self._rightful(owners)
@@ -89,6 +95,10 @@ class Causes:
             ),
             "library-conflict",
         )
+
+    @property
+    def _cuda(self) -> CudaVersion | None:
+        return self.machine.torch.cuda if self.machine.torch else None
 
     def _rightful(self, owners: Sequence[Distribution]) -> Distribution:
         """The one that is asked for, or else the one for the newest CUDA."""
@@ -115,7 +125,8 @@ class Causes:
         theirs = [name for name in user.imports if TORCH_SYMBOL.match(name)]
         is_new = any(_NEW_CXX_ABI in name for name in theirs)
         tells = is_new or any("Ss" in u.name for u in unmet)  # That is the old std::string.
-        if c10 and tells and is_new != any(_NEW_CXX_ABI in name for name in c10.exports):
+        offered = [name for name in c10.exports if name.startswith("_ZN3c10")] if c10 else []
+        if offered and tells and is_new != any(_NEW_CXX_ABI in name for name in offered):
             lack += f". It has _GLIBCXX_USE_CXX11_ABI={is_new:d}, and torch has {not is_new:d}"
         if torch and torch.cuda and user.cuda_major not in (None, torch.cuda.major):
             lack += f". It is also for CUDA {user.cuda_major}, and torch for CUDA {torch.cuda}"
@@ -133,28 +144,15 @@ class Causes:
             f"take the torch that it asks for: {fixes.install(package, wanted)}",
         )
 
-    def _for_cuda(self, major: int, *first: str) -> str:
-        return fixes.another_build(self.package, f"CUDA {major}", *first)
-
     def _missing(self, unmet: Unmet, linker: Linker) -> Cause:
         name, need = unmet.name, f"{unmet.user.path.name} needs {unmet.name}"
         if (recorded := self.installed.files.get(name)) and not recorded.exists():
             return self.damage(recorded, "is gone")
-        wanted = CUDA_LIBRARY.match(name)
-        ours = self.machine.torch and self.machine.torch.cuda
         on_path = f"add {recorded.parent} to LD_LIBRARY_PATH" if recorded else ""
-        if wanted and (others := self._other_majors(wanted)):
-            what = "cuDNN" if wanted[1].startswith("cudnn") else "CUDA"
-            major = wanted[2] if what == "cuDNN" else unmet.user.cuda_major
-            built = f"{what} {major}" if major else "another major version of CUDA"
-            here = f"CUDA {ours}" if ours and what == "CUDA" else others[0]
-            return Cause(
-                f"was built for {built}: {need}, and this environment has {some(others)}",
-                lambda: (
-                    fixes.another_build(self.package, here)
-                    + f" It may also do to {on_path}." * bool(on_path)
-                ),
-            )
+        if wanted := CUDA_LIBRARY.match(name):
+            found = filter(None, map(CUDA_LIBRARY.match, [*self.installed.files, *linker.fallback]))
+            if others := {m[2] for m in found if m[1] == wanted[1]} - {wanted[2]}:
+                return self._other_cuda(unmet, wanted[1], max(others, key=int), on_path)
         if recorded:
             fix = f"It is installed, so {on_path}."
         elif wanted:
@@ -164,9 +162,23 @@ class Causes:
         message = f"cannot load: {need}, which the dynamic loader does not find"
         return Cause(message, lambda: fix, is_grave=False)
 
-    def _other_majors(self, wanted: re.Match[str]) -> list[str]:
-        found = filter(None, map(CUDA_LIBRARY.fullmatch, self.installed.files))
-        return sorted({m[0] for m in found if m[1] == wanted[1] and m[2] != wanted[2]})
+    def _other_cuda(self, unmet: Unmet, stem: str, number: str, on_path: str) -> Cause:
+        """This environment has the library `stem`, with that number in its name."""
+        user, is_cudnn = unmet.user, stem.startswith("cudnn")
+        if is_cudnn:
+            built, here = "another major version of cuDNN", f"cuDNN {number}"
+        else:
+            built = (
+                f"CUDA {user.cuda_major}" if user.cuda_major else "another major version of CUDA"
+            )
+            here = f"CUDA {self._cuda.major}" if self._cuda else f"lib{stem}.so.{number}"
+        otherwise = f" It may also do to {on_path}." * bool(on_path)
+        return Cause(
+            f"was built for {built}: {user.path.name} needs {unmet.name}, and this environment "
+            f"has lib{stem}.so.{number}",
+            lambda: fixes.another_build(self.package, here) + otherwise,
+            is_grave=user.has_gpu_code or not is_cudnn,  # Bindings to cuDNN are often optional.
+        )
 
     def _outdated(self, unmet: Unmet, resolution: Resolution) -> Cause:
         supplier = unmet.supplier or _likely_supplier(unmet, resolution)

@@ -31,11 +31,8 @@ def _label(words: str) -> str:
 
 _START = re.compile(rf"{_label('PyTorch version')}\S{{1,80}}[^:]{{0,80}}Is{_GAP}debug", re.I)
 _SIGN = re.compile(_label("(?:CUDA used to build PyTorch|GPU models and configuration)"), re.I)
-_GPU_LIST = re.compile(
-    rf"{_label('GPU models and configuration')}(.{{0,40000}}?)"
-    rf"(?:Nvidia{_GAP}driver|cuDNN{_GAP}version|\n[ \t>]*\n(?![ \t>]*GPU)|$)",
-    re.I | re.S,
-)
+_GPU_LIST = re.compile(rf"{_label('GPU models and configuration')}(.{{0,40000}})", re.I | re.S)
+_AFTER_GPUS = re.compile(rf"Nvidia{_GAP}driver|cuDNN{_GAP}version", re.I)
 _GPU = re.compile(r"GPU ?\d[\d, -]{0,20}: ?(.{1,100}?) ?(?=\n|\(UUID|GPU ?\d{1,3}:|MIG \d|\||$)")
 _PACKAGE = re.compile(r"\[pip3?\] ([\w.-]{1,80})==([\w.+]{1,80})")
 
@@ -168,7 +165,8 @@ class _Reader:
         return Torch(version, CudaVersion.parse(cuda) if cuda else None) if version else None
 
     def _gpu_names(self) -> list[str]:
-        listing = match[1].strip("|> \n") if (match := _GPU_LIST.search(self._text)) else ""
+        match = _GPU_LIST.search(self._text)
+        listing = _AFTER_GPUS.split(match[1])[0].strip("|> \n") if match else ""
         if not listing or re.match(_ABSENT, listing, re.I):
             return []
         # A list that was shortened by hand may read "8 x A100".

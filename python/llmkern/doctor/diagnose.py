@@ -11,7 +11,8 @@ from llmkern.audit.findings import Finding, gravest_first
 from llmkern.doctor import imports, judged, machine_file, self_test
 from llmkern.doctor.collect_env import Answers
 from llmkern.doctor.diagnosis import Diagnosis, judge
-from llmkern.doctor.environment import Environment, Files
+from llmkern.doctor.environment import Environment
+from llmkern.doctor.files import Files
 from llmkern.doctor.optional import OptionalPackage
 from llmkern.project.request import Request
 from llmkern.runtime.errors import RequestError

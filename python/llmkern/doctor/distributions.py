@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
@@ -62,8 +62,7 @@ class Distribution:
 
     def requirement_on(self, name: str) -> Requirement | None:
         """What it asks of that distribution, leaving aside what only its extras ask."""
-        wanted = (r for r in self._requirements if canonicalize_name(r.name) == name)
-        return next((r for r in wanted if not r.marker or r.marker.evaluate({"extra": ""})), None)
+        return next((r for r in self._requirements if canonicalize_name(r.name) == name), None)
 
     def unmet_by(self, other: "Distribution") -> Requirement | None:
         wanted = self.requirement_on(other.name)
@@ -76,8 +75,10 @@ class Distribution:
     def _requirements(self) -> list[Requirement]:
         requirements = []
         for line in self._metadata.requires or ():
-            with suppress(InvalidRequirement):
-                requirements.append(Requirement(line))
+            with suppress(ValueError, KeyError):
+                wanted = Requirement(line)
+                if not wanted.marker or wanted.marker.evaluate({"extra": ""}):
+                    requirements.append(wanted)
         return requirements
 
 

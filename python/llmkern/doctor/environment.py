@@ -12,15 +12,14 @@ from dataclasses import dataclass, replace
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-from llmkern.audit import elf
 from llmkern.audit.findings import Finding, Severity
-from llmkern.audit.linkage import CUDA_LIBRARY, DRIVER_LIBRARY, TORCH_SYMBOL, Linkage
-from llmkern.audit.linker import TORCH_ROOTS, Linker, library_path
+from llmkern.audit.linkage import CUDA_LIBRARY, Linkage
+from llmkern.audit.linker import TORCH_ROOTS
 from llmkern.audit.necessity import family
-from llmkern.audit.variants import is_variant
 from llmkern.doctor import fixes, imports
 from llmkern.doctor.causes import Cause, Causes
-from llmkern.doctor.distributions import Distribution, Distributions
+from llmkern.doctor.distributions import Distribution
+from llmkern.doctor.files import Files, uses_torch
 from llmkern.doctor.gpu_packages import gpu_findings
 from llmkern.doctor.imports import Attempt
 from llmkern.runtime.errors import MalformedError
@@ -28,39 +27,6 @@ from llmkern.runtime.machine import Machine
 from llmkern.runtime.manifest import numbers
 
 _IMPORTS_AT_ONCE = 3
-
-
-class Files:
-    """What can be read before the driver and torch have answered."""
-
-    def __init__(self) -> None:
-        self.installed = Distributions()
-        self.linker = Linker(library_path())
-        self.damaged: dict[Path, str] = {}
-        self.tied = {package: list(self._tied(package)) for package in self.installed}
-
-    def _tied(self, package: Distribution) -> Iterator[Linkage]:
-        for path in package.libraries:
-            try:
-                if is_variant(path) or not elf.is_library(path):  # The loader checks variants.
-                    continue
-                library = self.linker.read(path)
-            except FileNotFoundError:
-                self.damaged[path] = "is gone"
-            except (MalformedError, OSError):
-                self.damaged[path] = "cannot be read, or is cut short"
-            else:
-                names = library.needed
-                calls_cuda = any(CUDA_LIBRARY.match(n) or DRIVER_LIBRARY.match(n) for n in names)
-                if calls_cuda or library.has_gpu_code or uses_torch(package, library):
-                    yield library
-
-
-def uses_torch(package: Distribution, library: Linkage) -> bool:
-    """An extension that links none of torch's libraries can still use its symbols."""
-    return library.needs_torch or bool(
-        package.requirement_on("torch") and any(map(TORCH_SYMBOL.match, library.imports))
-    )
 
 
 @dataclass(frozen=True)
@@ -171,14 +137,14 @@ class Environment:
         """A library that `is_alone` loads without torch, and its package finds NVIDIA's wheels."""
         causes, linker = Causes(package, self.files.installed, self.machine), self.files.linker
         own = {path.name: path for path in package.libraries}
-        if is_alone or not self.torch.places:
-            fallback = self.files.installed.files | own
-            return causes.of(library, replace(linker, fallback=fallback), lambda linker: linker)
-        loaded = {Path(path).name: Path(path) for path in self.torch.mapped}
-        folder = Path(self.torch.places[0])
-        return causes.of(
-            library, replace(linker, fallback=own | loaded), lambda one: one.after_torch(folder)
-        )
+        torch = None if is_alone or not self.torch.places else Path(self.torch.places[0])
+        if torch:
+            fallback = own | {Path(path).name: Path(path) for path in self.torch.mapped}
+        else:
+            fallback = self.files.toolkit | self.files.installed.files | own
+        with suppress(MalformedError):  # A damaged library is a suspicion of its own.
+            return causes.of(library, replace(linker, fallback=fallback), torch)
+        return None
 
     def _lacks_the_driver(self, library: Path) -> bool:
         return any(unmet.is_the_drivers for unmet in self.files.linker.resolve(library).unmet)

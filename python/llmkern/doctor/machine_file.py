@@ -78,7 +78,8 @@ def load(path: Path, answers: Answers) -> tuple[Machine, list[Finding]]:
             f"--gpu and --driver complete a collect_env report, and {path} holds none.",
             fix="Leave them out. A machine file can be edited.",
         )
-    return _from_json(path, content), []
+    fenced = re.search(r"^```\w*\s+(\{[^`]*)", text, re.MULTILINE)  # As in a bug report.
+    return _from_json(path, fenced[1] if fenced else text), []
 
 
 def read(path: Path) -> Machine:
@@ -96,7 +97,7 @@ def _content(path: Path) -> bytes:
     return content
 
 
-def _from_json(path: Path, content: bytes) -> Machine:
+def _from_json(path: Path, content: str) -> Machine:
     try:
         return _MachineFields.model_validate(_parse(content)).machine()
     except ValidationError as error:
@@ -112,7 +113,7 @@ def _from_json(path: Path, content: bytes) -> Machine:
     )
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def _parse(content: str) -> dict[str, Any]:
     # Numbers stay text, so that an unquoted glibc 2.30 is not 2.3.
     fields = json.loads(content, parse_float=str, object_pairs_hook=_table)
     if isinstance(fields, dict):
