@@ -1,4 +1,5 @@
 import io
+import random
 import struct
 import zipfile
 from contextlib import suppress
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llmkern.audit import contents, fatbin
+from llmkern.audit import fatbin, unzip
 from llmkern.audit.library import gpu_code
 from llmkern.audit.report import audit
 from llmkern.errors import MalformedError, RequestError
@@ -127,6 +128,22 @@ def test_a_wheel_whose_members_are_stored_reads_like_a_deflated_one(tmp_path):
     assert [finding.code for finding in audit(tmp_path / "a.whl").findings] == ["dangling-import"]
 
 
+@pytest.mark.parametrize("size", [0, 1, 1 << 20, (5 << 20) + 1])
+def test_a_member_is_unpacked_to_the_byte_however_well_it_compresses(wheel, tmp_path, size):
+    files = {"zeros": bytes(size), "noise": random.Random(size).randbytes(size)}
+    unzip.extract(wheel(files), tmp_path / "out")
+    assert {name: (tmp_path / "out" / name).read_bytes() for name in files} == files
+
+
+@pytest.mark.parametrize("lie", [{"file_size": 10}, {"CRC": 1}])
+def test_a_member_that_is_not_what_it_declares_is_refused(tmp_path, lie):
+    with zipfile.ZipFile(tmp_path / "a.whl", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("demo/data", bytes(1 << 22))
+        for field, value in lie.items():
+            setattr(archive.filelist[0], field, value)
+    assert "wrong size or checksum" in refusal(tmp_path / "a.whl")
+
+
 def test_a_path_that_does_not_exist_is_wrong_usage(tmp_path):
     assert "is not a file, a folder or an installed package" in refusal(tmp_path / "gone.whl")
 
@@ -143,13 +160,13 @@ def test_a_wheel_past_the_size_limit_is_refused_from_its_directory_alone(tmp_pat
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("demo/large.so", "")
-        archive.filelist[0].file_size = contents.MAX_UNPACKED_BYTES + 1
+        archive.filelist[0].file_size = unzip.MAX_UNPACKED_BYTES + 1
     (tmp_path / "a.whl").write_bytes(content.getvalue())
     assert "The limit is 16 GiB" in refusal(tmp_path / "a.whl")
 
 
 def test_a_wheel_past_the_member_limit_is_refused(wheel, monkeypatch):
-    monkeypatch.setattr(contents, "MAX_MEMBERS", 2)
+    monkeypatch.setattr(unzip, "MAX_MEMBERS", 2)
     assert "has 3 members" in refusal(wheel(dict.fromkeys("abc", "")))
 
 

@@ -119,7 +119,7 @@ def test_a_dangling_import_is_an_error_only_if_something_leads_to_it(wheel, file
 
 def test_skimming_finds_every_import_that_parsing_does():
     for file in sorted(Path(ast.__file__).parent.glob("[a-d]*.py")):
-        parsed = {ast.dump(node) for node, _ in guarded_imports(ast.parse(file.read_bytes()))}
+        parsed = {ast.dump(node) for node, _ in guarded_imports(file.read_bytes())}
         assert parsed <= set(map(ast.dump, skim(file.read_bytes()))), file
 
 

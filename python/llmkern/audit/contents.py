@@ -4,37 +4,25 @@ import errno
 import importlib.util
 import os
 import re
-import shutil
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from email.message import Message
 from email.parser import BytesHeaderParser
 from importlib import metadata
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from packaging.tags import Tag, parse_tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from llmkern.audit import elf
+from llmkern.audit import elf, unzip
 from llmkern.audit.findings import printable
 from llmkern.runtime.errors import MalformedError, RequestError
 from llmkern.runtime.installed import distribution_of
 
-MAX_MEMBERS = 200_000
-MAX_UNPACKED_BYTES = 16 << 30
-MAX_DEPTH = 100
 _MAX_HEADER_BYTES = 1 << 20
-_THREADS = 4
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
-_UNZIP_ERRORS = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
-    *(OverflowError, RuntimeError, ValueError),
-)
 
 
 @dataclass(frozen=True)
@@ -70,13 +58,11 @@ def opened(what: str | Path) -> Iterator[Contents]:
 @contextmanager
 def unpacked(wheel: Path) -> Iterator[Contents]:
     """The wheel's files, in a temporary folder."""
-    with tempfile.TemporaryDirectory(prefix="llmkern-") as temporary, wheel.open("rb") as stream:
+    with tempfile.TemporaryDirectory(prefix="llmkern-") as temporary:
         root = Path(temporary)
         try:
-            with zipfile.ZipFile(stream) as archive:
-                _check_members(archive.infolist())
-                _extract(archive, root)
-        except _UNZIP_ERRORS as error:
+            unzip.extract(wheel, root)
+        except unzip.ERRORS as error:  # type: ignore[misc]  # isal's is declared amiss.
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
                 raise RequestError(
                     f"There is no room to unpack {wheel.name} in {root.parent}.",
@@ -92,37 +78,6 @@ def unpacked(wheel: Path) -> Iterator[Contents]:
             _, version, _, tags = parse_wheel_filename(wheel.name)
             contents = replace(contents, tags=tags, version=str(version))
         yield contents
-
-
-def _extract(archive: zipfile.ZipFile, root: Path) -> None:
-    """Inflating takes most of an audit's time, and releases the GIL."""
-    files = {root / member.filename: member for member in archive.infolist() if not member.is_dir()}
-    for folder in {file.parent for file in files}:
-        folder.mkdir(parents=True, exist_ok=True)
-
-    def extract(file: Path) -> None:
-        with archive.open(files[file]) as source, file.open("wb") as target:
-            shutil.copyfileobj(source, target, 1 << 20)
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(extract, sorted(files, key=lambda file: -files[file].file_size)))
-
-
-def _check_members(members: list[zipfile.ZipInfo]) -> None:
-    # zipfile yields no more than the size that a member declares.
-    if len(members) > MAX_MEMBERS:
-        raise MalformedError(f"The wheel has {len(members)} members. The limit is {MAX_MEMBERS}.")
-    if (size := sum(member.file_size for member in members)) > MAX_UNPACKED_BYTES:
-        limit = MAX_UNPACKED_BYTES >> 30
-        raise MalformedError(f"The wheel unpacks to {size} bytes. The limit is {limit} GiB.")
-    for member in members:
-        path = PurePosixPath(member.filename)
-        if path.is_absolute() or ".." in path.parts or not path.parts:
-            raise MalformedError(f"The wheel's member {member.filename!r} lies outside it.")
-        if len(path.parts) > MAX_DEPTH:
-            raise MalformedError(f"The wheel nests its folders past the limit of {MAX_DEPTH}.")
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise MalformedError(f"The wheel's member {member.filename!r} is not deflated.")
 
 
 def _folder(folder: Path) -> Contents:

@@ -126,9 +126,7 @@ def _module(file: Path) -> Path:
 
 
 def _parsed(file: Path) -> list[tuple[Import, Guard]] | None:
-    if module := statements.parse(file):
-        return sorted(statements.guarded_imports(module), key=lambda found: found[0].lineno)
-    return None
+    return None if (source := statements.read(file)) is None else statements.guarded_imports(source)
 
 
 def _imports_by_name(file: Path) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import lru_cache
@@ -64,7 +65,16 @@ def _parse(source: bytes) -> ast.Module | None:
         return None
 
 
-def guarded_imports(module: ast.Module) -> Iterator[tuple[Import, Guard]]:
+def guarded_imports(source: bytes) -> list[tuple[Import, Guard]] | None:
+    """In the order of their lines. None if this Python cannot parse the module."""
+    if (module := _parse(source)) is None:
+        return None
+    lines = [number for number, line in enumerate(source.splitlines(), 1) if b"import" in line]
+    return sorted(_walk(module, lines), key=lambda found: found[0].lineno)
+
+
+def _walk(module: ast.Module, lines: list[int]) -> Iterator[tuple[Import, Guard]]:
+    """`lines` are those that may hold an import. Most functions have none, and are passed over."""
     pending: list[tuple[list[ast.AST], Guard, bool]] = [(list(module.body), Guard.NONE, True)]
     for body, guard, at_top in pending:
         for node in body:
@@ -73,7 +83,8 @@ def guarded_imports(module: ast.Module) -> Iterator[tuple[Import, Guard]]:
             elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 # Its body runs when it is called, outside the `try` that defined it.
                 inside = Guard.NONE if guard == Guard.EXPECTED else guard
-                pending.append((list(node.body), inside, False))
+                if bisect_left(lines, node.lineno) < bisect_right(lines, node.end_lineno or 0):
+                    pending.append((list(node.body), inside, False))
             elif isinstance(node, ast.If):
                 then, otherwise = _branch_guards(node.test, at_top)
                 pending.append((list(node.body), max(guard, then), at_top))
