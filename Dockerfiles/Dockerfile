@@ -76,6 +76,15 @@ COPY licenses /licenses
 USER 10001
 CMD ["sh", "-c", "exec llmkern doctor --package \"$LLMKERN_PACKAGE\""]
 
+# The runtime image of a wheel that another project's own backend built.
+FROM dependencies AS extension
+RUN --mount=target=/context --mount=type=secret,id=mirrors --mount=type=secret,id=certificates \
+    . /context/online.sh \
+ && pip_install /context/wheels/*.whl
+COPY licenses /licenses
+USER 10001
+CMD ["python"]
+
 FROM dependencies AS serve
 # Triton, which vLLM uses, compiles a C launcher for each of its kernels.
 RUN apt-get update \

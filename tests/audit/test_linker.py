@@ -76,7 +76,7 @@ def test_only_the_symbols_that_the_real_torch_lacks_are_missing_from_it(tmp_path
     names = has, lacks, "PyLong_FromLong", "cudaMalloc"
     source = "".join(f"extern char {name}; void* p{n} = &{name};" for n, name in enumerate(names))
     library = c_library(tmp_path / "ext.so", source)
-    assert missing_from_torch(library, Path(torch.__file__).parent) == [lacks]
+    assert missing_from_torch([library], Path(torch.__file__).parent) == {library: [lacks]}
 
 
 def test_the_oldest_tag_follows_glibc_and_libstdcxx(tmp_path):

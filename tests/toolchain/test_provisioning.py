@@ -72,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def channel(project, tmp_path, monkeypatch):
     record = {"sha256": hashlib.sha256(PACKAGE).hexdigest(), "size": len(PACKAGE)}
-    lock = locks.Lock(CUDA, locks.specs(CUDA, gcc=12), {"noarch/tool-1-0.tar.bz2": record})
+    lock = locks.Lock(locks.specs(CUDA, gcc=12), {"noarch/tool-1-0.tar.bz2": record}, CUDA)
     lock.write(locks.path(project, CUDA))
     with Channel() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

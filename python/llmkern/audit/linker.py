@@ -138,11 +138,18 @@ def folders_of(library: Linkage) -> list[str]:
     return [re.sub(r"\$ORIGIN|\$\{ORIGIN\}", lambda _: origin, folder) for folder in folders]
 
 
-def missing_from_torch(library: Path, torch: Path) -> list[str]:
-    """The symbols that `library` wants of torch, and the torch in that folder does not have."""
+def missing_from_torch(libraries: Sequence[Path], torch: Path) -> dict[Path, list[str]]:
+    """The libraries that want symbols which the torch in that folder lacks, with those symbols."""
     own = {file.name: file for file in (torch / "lib").glob("*.so*")}
-    unmet = Linker(fallback=own).after_torch(torch).resolve(library).unmet
-    return [u.name for u in unmet if u.kind == "symbol" and TORCH_SYMBOL.match(u.name)]
+    # A package may load one of its libraries before another.
+    offered = {name for library in libraries for name in Linkage.read(library).exports}
+    linker = Linker(fallback=own).after_torch(torch)
+    missing: dict[Path, list[str]] = {}
+    for library in libraries:
+        for lack in linker.resolve(library).unmet:
+            if lack.kind == "symbol" and TORCH_SYMBOL.match(lack.name) and lack.name not in offered:
+                missing.setdefault(library, []).append(lack.name)
+    return missing
 
 
 @cache

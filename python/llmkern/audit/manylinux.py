@@ -42,15 +42,20 @@ class Promise:
         is_loader = library.startswith(("ld-linux", "ld64.so"))
         return is_loader or not self._policy or library in self._policy.whitelist
 
+    def offers(self, version: str) -> bool:
+        """Whether every such system has a symbol version, such as GLIBCXX_3.4.24."""
+        family, _, number = version.partition("_")
+        offered = self._policy.symbol_versions if self._policy else {}
+        return number in offered.get(family, [number])
+
     def excess(self, library: Linkage) -> list[str]:
         """The versions that `library` needs of the system's libraries, and cannot count on.
 
         Those of glibc are left out: the tag itself gives that limit.
         """
-        offered = self._policy.symbol_versions if self._policy else {}
         needed = library.needed_versions.items()
-        names = (n.partition("_") for file, names in needed if self.allows(file) for n in names)
-        excess = {f"{a}_{b}" for a, _, b in names if a != "GLIBC" and b not in offered.get(a, [b])}
+        names = (name for file, names in needed if self.allows(file) for name in names)
+        excess = {name for name in names if not (name.startswith("GLIBC_") or self.offers(name))}
         return sorted(excess, key=lambda name: (name.startswith("GLIBCXX"), len(name), name))
 
     @property

@@ -36,7 +36,7 @@ def split(builds: Sequence[BuildId], *, bundle: bool, install: bool) -> list[Seq
     if install and len(wheels) > 1:
         raise RequestError(
             f"This builds {len(wheels)} wheels, and only one can be installed.",
-            fix="Add --bundle, or give a single --cuda.",
+            fix="Give a single version of each kind, or for several CUDAs add --bundle.",
         )
     if install:
         destination()  # Without one, say so before the build.
@@ -51,5 +51,6 @@ def build_each(builder: Builder, wheels: Sequence[Sequence[BuildId]], out: Path)
             built = wheel.build_wheel(builder, builds, out)
         except LlmkernError as error:
             display.report(failure := error)
-        outcomes.append(Outcome(label_of(builds), time.monotonic() - start, built, failure))
+        label = str(builds[0]) if builds and builds[0].python else label_of(builds)
+        outcomes.append(Outcome(label, time.monotonic() - start, built, failure))
     return outcomes

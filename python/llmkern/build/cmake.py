@@ -20,7 +20,7 @@ from llmkern.runtime import inputs, sources
 from llmkern.runtime.manifest import Manifest, Variant
 from llmkern.toolchain import cache, display, jobs
 from llmkern.toolchain.process import open_log
-from llmkern.toolchain.tools import Toolchain
+from llmkern.toolchain.tools import Toolchain, ccache_counts
 
 MODULE_FOLDER = Path(__file__).with_name("cmake")
 
@@ -74,9 +74,8 @@ def compile_variants(
             library = Path(shutil.copy(folder / "variants" / f"{variant.name}.so", out))
             manifests.append(read_manifest(project.matrix, variant, library, digest))
             manifests[-1].write()
-        stats = stats_log.read_text().splitlines()
-    hits = stats.count("direct_cache_hit") + stats.count("preprocessed_cache_hit")
-    return Compiled(manifests, messages, hits, stats.count("cache_miss"), read)
+        hits, misses = ccache_counts(stats_log)
+    return Compiled(manifests, messages, hits, misses, read)
 
 
 def _configure(project: Project, toolchain: Toolchain, folder: Path) -> list[str | Path]:

@@ -52,11 +52,15 @@ def destination() -> Path:
     )
 
 
-def command_for(wheel: Path) -> str:
+def command_for(wheel: Path, *, with_requirements: bool = False) -> str:
     """What the user can type to put `wheel` in the place of any earlier build."""
     python = users_python()
     lacks_pip = python and _made_by_uv(python.parents[1]) and not python.with_name("pip").exists()
-    return shlex.join([*(["uv"] if lacks_pip else []), "pip", *_REPLACE, str(wheel)])
+    pip = [*(["uv"] if lacks_pip else []), "pip"]
+    commands = [[*pip, *_REPLACE, str(wheel)]]
+    if with_requirements and (required := _requirements(wheel)):
+        commands.append([*pip, "install", *required])
+    return " && ".join(map(shlex.join, commands))
 
 
 def install(wheel: Path) -> None:

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from llmkern.build import cmake
-from llmkern.build.builder import Options
+from llmkern.build.builder import Options, system_toolchain
 from llmkern.build.packer import packer
 from llmkern.build.watch import Watch, until_steady
 from llmkern.project import listing, plan
 from llmkern.project.identifier import BuildId
+from llmkern.project.matrix import known_target
 from llmkern.project.plan import Plan
 from llmkern.project.project import Project
 from llmkern.project.request import Request
@@ -23,7 +24,7 @@ from llmkern.runtime.errors import RequestError
 from llmkern.runtime.machine import probe
 from llmkern.runtime.manifest import Manifest
 from llmkern.runtime.sources import KERNEL_FOLDER
-from llmkern.toolchain import display, jobs, locked, system
+from llmkern.toolchain import display, jobs, locked
 from llmkern.toolchain.tools import Toolchain
 
 
@@ -41,14 +42,22 @@ class MatrixBuilder:
         if sys.platform != "linux":
             raise RequestError("Kernels are built on Linux only.", fix="Use WSL or a container.")
         project = Project.at(root)
+        if request.torches or request.pythons or options.are_for_extensions:
+            raise RequestError(
+                f"One wheel of {project.package} serves every torch and Python, and its matrix "
+                "file says how it is built.",
+                fix="Leave out --torch, --torch-index, --python, --env and --with.",
+            )
+        for target in request.targets:
+            known_target(str(target))
         matrix = project.matrix
-        if own := _system_toolchain(request, options):
+        if own := system_toolchain(request, options):
             matrix = matrix.with_row_for(own.cuda)
             request = replace(request, cudas=(own.cuda,))
         if not request.every_row:
             request = request.or_environment()
         if not (request.every_row or request.cudas):
-            targets = request.targets or Request.parse(arch=["native"]).targets
+            targets = request.targets or Request.for_this_machine().targets
             cuda = plan.default_cuda(matrix, targets, probe().driver)
             request = replace(request, cudas=(cuda,), targets=targets)
         notes = [*plan.substitutions(matrix, request), *request.notes]
@@ -137,20 +146,3 @@ class MatrixBuilder:
                 fix=f"Give a folder with CUTLASS {matrix.cutlass}: "
                 "`--cutlass DIR`, or `-C cutlass=DIR` under pip.",
             )
-
-
-def _system_toolchain(request: Request, options: Options) -> Toolchain | None:
-    if (kind := options.toolchain.lower()) == "locked":
-        if options.cutlass:
-            raise RequestError(
-                "A locked toolchain brings its own CUTLASS.",
-                fix="Add `--toolchain system`, or leave the CUTLASS folder out.",
-            )
-        return None
-    if kind != "system":
-        raise RequestError(f"There is no toolchain {kind!r}.", fix="Choose locked or system.")
-    if request.every_row or len(request.cudas) > 1:
-        raise RequestError(
-            "A system toolchain builds one CUDA version at a time.", fix="Give a single --cuda."
-        )
-    return system.find(next(iter(request.cudas), None), options.cutlass)

@@ -40,13 +40,14 @@ CCCL = Notice(
 )
 GCC = Notice("gcc-runtime.txt", "GPL-3.0-or-later WITH GCC-exception-3.1", "libstdc++ and libgcc")
 CUTLASS = Notice("cutlass.txt", "BSD-3-Clause", "NVIDIA's CUTLASS")
+OF_COMPILERS = CUDART, CCCL, GCC  # What nvcc and gcc put into any library.
 
 
 def for_variants(project: Project, variants: Sequence[Variant]) -> list[Notice]:
     """Those of a wheel with these variants, or with none."""
     return [
         *([] if project.holds_toolkit else [TOOLKIT]),
-        *([CUDART, CCCL, GCC] if variants else []),
+        *(OF_COMPILERS if variants else []),
         *([CUTLASS] if project.matrix.using_cutlass(variants) else []),
     ]
 

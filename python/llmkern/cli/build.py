@@ -4,10 +4,13 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from llmkern.cli.options import Arch, Cuda, Json
+from llmkern.cli.options import Arch, Cuda, Json, Python, Source, Torch, TorchIndex, pairs
 
 
 def build(
+    source: Source = None,
+    torch: Torch = None,
+    python: Python = None,
     cuda: Cuda = None,
     arch: Arch = None,
     every_row: Annotated[bool, Option("--all", help="Build every CUDA version.")] = False,
@@ -15,6 +18,19 @@ def build(
     out: Annotated[Path, Option(metavar="DIR", help="Where wheels go.")] = Path("dist"),
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
     install: Annotated[bool, Option("--install", help="Install the wheel too.")] = False,
+    torch_index: TorchIndex = None,
+    variables: Annotated[
+        list[str] | None,
+        Option("--env", "-e", metavar="NAME=VALUE", help="A variable for the project's build."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--config-setting", "-C", metavar="NAME=VALUE", help="A setting for its backend."),
+    ] = None,
+    requires: Annotated[
+        list[str] | None,
+        Option("--with", metavar="PACKAGE", help="A build requirement that it does not declare."),
+    ] = None,
     toolchain: Annotated[
         str, Option(metavar="locked|system", help="system: this machine's nvcc, offline.")
     ] = "locked",
@@ -27,13 +43,18 @@ def build(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Build a wheel for each CUDA version.
+    """Build wheels of a CUDA project, with no compiler, CUDA or GPU on this machine.
 
-    Builds the project in this folder, or else llmkern itself. Without --arch, every architecture
-    of the CUDA version. With neither option, what this machine's GPUs need.
+    Any setup.py or CMake project is built as it is. With no options, the wheel is for this
+    environment's Python and torch and this machine's GPUs. Lists give a wheel for each combination.
+
+    With no SOURCE, builds the project that this folder is in, or else llmkern itself. For a project
+    with a matrix file, --cuda without --arch builds every architecture of that version.
 
     \b
     Example:
+      llmkern build causal-conv1d --install
+      llmkern build . --torch 2.8,2.9 --python 3.11,3.12 --arch sm90
       llmkern build --cuda 12.2 --arch sm80
     """
     from rich.filesize import decimal
@@ -41,16 +62,33 @@ def build(
     from llmkern.build import batch
     from llmkern.build import install as installing
     from llmkern.build.builder import Options
-    from llmkern.build.builders import builder_for
-    from llmkern.project.project import enclosing_root
+    from llmkern.build.builders import builder_for, root_of
     from llmkern.project.request import Request
-    from llmkern.toolchain import display, resources
+    from llmkern.toolchain import display
 
-    builder = builder_for(
-        enclosing_root() or resources.root(),
-        Request.parse(cuda or (), arch or (), every_row=every_row),
-        Options(toolchain, cutlass, jobs),
+    request = Request.parse(
+        cuda or (),
+        arch or (),
+        every_row=every_row,
+        any_gpu=True,
+        torch=torch or (),
+        python=python or (),
     )
+    grouped: dict[str, list[str]] = {}
+    for name, value in pairs("-C", settings):
+        grouped.setdefault(name, []).append(value)
+    options = Options(
+        toolchain,
+        cutlass,
+        jobs,
+        settings={name: values if values[1:] else values[0] for name, values in grouped.items()},
+        bundle=bundle,
+        install=install,
+        torch_index=torch_index,
+        variables=dict(pairs("--env", variables)),
+        requires=requires or (),
+    )
+    builder = builder_for(root_of(source), request, options)
     builds = batch.split(builder.builds, bundle=bundle, install=install)
     builder.announce()
     if dry_run:
@@ -75,4 +113,6 @@ def build(
         installing.install(wheels[0])
         display.say("Next: llmkern doctor")
     else:
-        display.say(f"Next: {installing.command_for(wheels[-1])}")
+        # llmkern's own requirements are here already. Another project's may not be.
+        command = installing.command_for(wheels[-1], with_requirements=bool(builds[-1][0].python))
+        display.say(f"Next: {command}")

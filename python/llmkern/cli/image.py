@@ -21,7 +21,8 @@ def image(
     arch: Arch = None,
     target: Annotated[Stage, Option(case_sensitive=False, help="Which image.")] = Stage.runtime,
     wheel: Annotated[
-        Path | None, Option(metavar="FILE", help="Use this wheel, and compile nothing.")
+        Path | None,
+        Option(metavar="FILE", help="Any wheel from `llmkern build`. Nothing is compiled."),
     ] = None,
     base: Annotated[
         str | None,

@@ -1,3 +1,5 @@
+from itertools import chain
+
 from llmkern.cli.options import Cuda
 
 
@@ -13,6 +15,7 @@ def lock(cuda: Cuda = None) -> None:
     from llmkern.project.project import Project, enclosing_root
     from llmkern.project.request import Request
     from llmkern.runtime.errors import RequestError
+    from llmkern.toolchain import additions, resources
 
     if not (root := enclosing_root()):
         raise RequestError(
@@ -21,6 +24,7 @@ def lock(cuda: Cuda = None) -> None:
         )
     project = Project.at(root)
     cudas = Request.parse(cuda or ()).cudas or project.matrix.rows
-    for path, solved in project.refresh_locks(cudas):
+    added = additions.refresh(cudas) if root == resources.root() else ()
+    for path, solved in chain(project.refresh_locks(cudas), added):
         megabytes = sum(package["size"] for package in solved.packages.values()) // 10**6
         print(f"{path.relative_to(project.root)}: {len(solved.packages)} packages, {megabytes} MB")

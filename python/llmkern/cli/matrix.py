@@ -1,10 +1,14 @@
 import json
 from enum import Enum
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from llmkern.cli.options import Arch, Cuda, Json
+from llmkern.cli.options import Arch, Cuda, Json, Python, Source, Torch, TorchIndex
+
+if TYPE_CHECKING:
+    from llmkern.project.request import Request
 
 
 class Format(str, Enum):
@@ -15,8 +19,12 @@ class Format(str, Enum):
 
 
 def matrix(
+    source: Source = None,
+    torch: Torch = None,
+    python: Python = None,
     cuda: Cuda = None,
     arch: Arch = None,
+    torch_index: TorchIndex = None,
     format: Annotated[
         Format,
         Option(case_sensitive=False, help="github is a workflow's matrix, with a job per wheel."),
@@ -28,20 +36,56 @@ def matrix(
     \b
     Example:
       llmkern matrix --cuda 12.2 --arch sm80,sm90
+      llmkern matrix gsplat --torch 2.8,2.9 --python 3.11,3.12 --arch sm90 --format github
     """
-    from llmkern.project import listing, plan
-    from llmkern.project.project import Project
+    from llmkern.build.builders import root_of
     from llmkern.project.request import Request
+    from llmkern.runtime.sources import MATRIX_FILE
+
+    root, format = root_of(source), Format.json if as_json else format
+    is_own = (root / MATRIX_FILE).exists()
+    request = Request.parse(
+        cuda or (), arch or (), any_gpu=not is_own, torch=torch or (), python=python or ()
+    )
+    if is_own:
+        _show_variants(root, request, format)
+    else:
+        _show_builds(root, request, torch_index, format)
+
+
+def _show_builds(root: Path, request: "Request", torch_index: str | None, format: Format) -> None:
+    from llmkern.build.builder import Options
+    from llmkern.build.extension.builder import ExtensionBuilder
     from llmkern.toolchain import display
 
-    request = Request.parse(cuda or (), arch or ())
+    builder = ExtensionBuilder.plan(root, request, Options(torch_index=torch_index))
+    jobs = builder.to_json()
+    if format is Format.text:
+        print(builder.listing())
+        return
+    if format is Format.markdown:
+        rows = [jobs[0].keys(), ["---"] * len(jobs[0]), *(job.values() for job in jobs)]
+        print("\n".join(f"| {' | '.join(str(cell or '') for cell in row)} |" for row in rows))
+    else:
+        print(
+            json.dumps({"include": jobs}) if format is Format.github else json.dumps(jobs, indent=2)
+        )
+    for note in builder.notes:
+        display.say(note)
+
+
+def _show_variants(root: Path, request: "Request", format: Format) -> None:
+    from llmkern.project import listing, plan
+    from llmkern.project.project import Project
+    from llmkern.toolchain import display
+
     if request.cudas:
         request = request.or_environment()
-    matrix = Project.here().matrix
+    matrix = Project.at(root).matrix
     planned = plan.plan(matrix, request)
     variants = plan.variants_in(planned)
 
-    if as_json or format is Format.json:
+    if format is Format.json:
         print(json.dumps([variant.to_json() for variant in variants], indent=2))
     elif format is Format.github:
         print(json.dumps(listing.github(planned)))

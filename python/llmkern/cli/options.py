@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 Cuda = Annotated[
     list[str] | None,
@@ -16,4 +16,32 @@ Arch = Annotated[
         help="GPU architecture, like sm80, 9.0 or native. Takes a list, or repeats.",
     ),
 ]
+Source = Annotated[
+    str | None,
+    Argument(
+        metavar="[SOURCE]",
+        help="A folder, an sdist, a git URL or a requirement. [default: the project here]",
+    ),
+]
+Torch = Annotated[
+    list[str] | None,
+    Option("--torch", metavar="VERSION", help="Like 2.8, or latest. Takes a list, or repeats."),
+]
+Python = Annotated[
+    list[str] | None,
+    Option("--python", metavar="VERSION", help="Like 3.12. Takes a list, or repeats."),
+]
+TorchIndex = Annotated[
+    str | None, Option(metavar="URL", help="The index to take torch from, in place of pip's.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+
+
+def pairs(option: str, values: list[str] | None) -> list[tuple[str, str]]:
+    """The names and values of an option that takes NAME=VALUE."""
+    from llmkern.runtime.errors import RequestError
+
+    for value in values or ():
+        if not value.partition("=")[0].strip() or "=" not in value:
+            raise RequestError(f"{option} {value} gives no value.", fix="Write it like NAME=VALUE.")
+    return [(name.strip(), rest) for name, _, rest in (v.partition("=") for v in values or ())]

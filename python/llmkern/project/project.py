@@ -86,7 +86,7 @@ class Project:
         wanted = {cuda: self._specs(cuda) for cuda in cudas}
         with conda() as solver:
             for cuda, specs in wanted.items():
-                lock = Lock(cuda, specs, solver.solve(specs, locks.PLATFORM))
+                lock = Lock(specs, solver.solve(specs, locks.PLATFORM), cuda)
                 lock.write(path := locks.path(self.root, cuda))
                 yield path, lock
 

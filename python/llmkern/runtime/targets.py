@@ -64,6 +64,8 @@ SMS = {
     )
 }
 OLDEST_SM = min(SMS)
+# Other people's projects may also support these. CUDA 13 dropped all but the last.
+_BEFORE_AMPERE = 50, 52, 53, 60, 61, 62, 70, 72, 75
 
 # The oldest Linux driver for each major version. It runs machine code from any minor version.
 DRIVER_FLOORS = {12: "525.60.13", 13: "580.65.06"}
@@ -139,3 +141,8 @@ class Target:
 
     def __str__(self) -> str:
         return f"sm_{self.sm}{self.suffix}"
+
+
+def compiles_for(cuda: CudaVersion, target: Target) -> bool:
+    """Whether that nvcc takes `target`, which may be older than any in `SMS`."""
+    return target.known_to(cuda) or target.sm in _BEFORE_AMPERE[0 if cuda.major < 13 else -1 :]

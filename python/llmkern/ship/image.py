@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,8 +37,10 @@ class Image:
             raise RequestError(
                 "An image is for one CUDA version.", fix="Run the command once for each."
             )
+        if wheel and (given := WheelFile.read(wheel)).is_extension:
+            return cls._around_extension(given, project, stage, request, sources)
         if wheel:
-            image = cls._around(WheelFile.read(wheel), project, stage, request, sources)
+            image = cls._around(given, project, stage, request, sources)
         else:
             builder = MatrixBuilder.plan(project.root, request, Options())
             image = cls(project, stage, builder.builds, builder, sources)
@@ -61,12 +64,34 @@ class Image:
             raise RequestError(
                 f"{wheel.path.name} holds no kernels.", fix="Give one from `llmkern build`."
             )
-        if request.targets or request.cudas not in ((), (wheel.builds[0].cuda,)):
-            raise RequestError(
-                f"{wheel.path.name} is already built for {wheel.label}.",
-                fix="Leave out --cuda and --arch, or leave out --wheel.",
-            )
+        _require_no_other_build(wheel, request)
         return cls(project, stage, wheel.builds, wheel, sources)
+
+    @classmethod
+    def _around_extension(
+        cls, wheel: WheelFile, project: Project, stage: str, request: Request, sources: Sources
+    ) -> Image:
+        if stage != "runtime":
+            raise RequestError(
+                f"{wheel.path.name} can only go into a runtime image.", fix="Leave --target out."
+            )
+        _require_no_other_build(wheel, request)
+        sources.check_for(stage)
+        if torch := wheel.builds[0].torch:
+            named = re.search(r"\d+\.\d+", re.sub(r".*[/-]?torch-", "", sources.torch or torch))
+            if named and named[0] != torch:
+                raise RequestError(
+                    f"{wheel.path.name} does not load under torch {named[0]}.",
+                    fix=f"Give a torch {torch}, or leave --torch out.",
+                )
+            sources = replace(sources, torch=sources.torch or f"{torch}.*")
+        return cls(project, stage, wheel.builds, wheel, sources)
+
+    @property
+    def extension(self) -> WheelFile | None:
+        """The wheel, if it is of a project with its own backend. `project` then plays no part."""
+        given = self.kernels
+        return given if isinstance(given, WheelFile) and given.is_extension else None
 
     @property
     def cuda(self) -> CudaVersion:
@@ -78,11 +103,20 @@ class Image:
 
     @property
     def repository(self) -> str:
-        return canonicalize_name(self.project.package).strip("-")
+        name = self.extension.name if self.extension else self.project.package
+        return canonicalize_name(name).strip("-")
 
     @property
     def tag(self) -> str:
         return f"{self.label}-{self.stage}"
+
+
+def _require_no_other_build(wheel: WheelFile, request: Request) -> None:
+    if request.targets or request.cudas not in ((), (wheel.builds[0].cuda,)):
+        raise RequestError(
+            f"{wheel.path.name} is already built for {wheel.label}.",
+            fix="Leave out --cuda and --arch, or leave out --wheel.",
+        )
 
 
 def _row_torch(project: Project, cuda: CudaVersion) -> str:

@@ -27,6 +27,8 @@ def lay_out(image: Image, folder: Path) -> list[str]:
             shutil.copyfile(file, folder / file.name)
     wheels = folder / "wheels"
     wheels.mkdir()
+    if image.extension:
+        return _lay_out_extension(image, image.extension, folder)
     labels = {"title": f"{image.project.package} {image.stage}"}
     # A wheel that was given may be too old to carry notices, so the image has its own.
     held = notices.for_variants(image.project, plan.buildable(image.project.matrix))
@@ -46,8 +48,23 @@ def lay_out(image: Image, folder: Path) -> list[str]:
         image.sources.write(dependencies, wheel)
         arguments = {"CUDA_MAJOR": str(image.cuda.major), "PACKAGE": image.project.package}
         labels |= {name: value for name, value in _described(wheel, held) if value}
+    return _options(image.stage, arguments, labels)
+
+
+def _lay_out_extension(image: Image, wheel: WheelFile, folder: Path) -> list[str]:
+    """Such a wheel stands alone, so the image holds no llmkern."""
+    _add_kernels(wheel, folder / "wheels")
+    notices.write(folder / "licenses", notices.files(notices.OF_COMPILERS))
+    (folder / "dependencies").mkdir()
+    image.sources.write(folder / "dependencies", wheel)
+    labels = {name: value for name, value in _described(wheel, notices.OF_COMPILERS) if value}
+    labels["title"] = f"{wheel.name} {image.stage}"
+    return _options("extension", {"CUDA_MAJOR": str(image.cuda.major)}, labels)
+
+
+def _options(target: str, arguments: dict[str, str], labels: dict[str, str]) -> list[str]:
     return [
-        f"--target={image.stage}",
+        f"--target={target}",
         *(f"--build-arg={name}={value}" for name, value in arguments.items()),
         *(f"--label=org.opencontainers.image.{name}={value}" for name, value in labels.items()),
     ]

@@ -36,6 +36,8 @@ class Job:
     ) -> Job:
         name = docker.with_tag(name or image.repository, image.tag)
         options = [f"--tag={name}", *(f"--label={label}" for label in labels)]
+        if not base and image.extension and image.extension.python:
+            base = f"python:{image.extension.python}-slim"
         if base:
             options.append(f"--build-arg=BASE={base}")
         if network:

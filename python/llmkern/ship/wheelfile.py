@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
+from llmkern.audit.variants import is_variant
 from llmkern.project.identifier import KERNEL_FREE, BuildId, builds_in, label_in
 from llmkern.runtime.errors import MalformedError, RequestError
 
@@ -27,6 +28,7 @@ class WheelFile:
     label: str  # Like `cu129.sm80`, or `cpu` if the wheel holds no kernels.
     metadata: RawMetadata
     requirements: tuple[Requirement, ...]
+    python: str | None  # Like 3.11, if it is for that Python alone.
 
     @classmethod
     def read(cls, path: Path) -> WheelFile:
@@ -47,11 +49,20 @@ class WheelFile:
                 f"{path.name} holds compiled code, and its version names no CUDA version.",
                 fix="Give wheels from `llmkern build`, which have versions like 1.0+cu129.",
             )
-        return cls(path, name, version, label, metadata, requirements)
+        abis = (re.fullmatch(r"cp3(\d+)", tag.abi) for tag in tags)
+        python = next((f"3.{abi[1]}" for abi in abis if abi), None)
+        return cls(path, name, version, label, metadata, requirements, python)
 
     @property
     def builds(self) -> list[BuildId]:
         return builds_in(self.label)
+
+    @property
+    def is_extension(self) -> bool:
+        """Whether its own backend built it, so that it has libraries but no variants."""
+        with zipfile.ZipFile(self.path) as archive:
+            libraries = [path for path in map(Path, archive.namelist()) if ".so" in path.suffixes]
+        return bool(self.builds and libraries) and not any(map(is_variant, libraries))
 
 
 def _read_metadata(path: Path) -> RawMetadata:

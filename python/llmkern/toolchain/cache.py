@@ -1,5 +1,6 @@
 """Where llmkern keeps toolchains, compiled objects and logs."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -15,12 +16,13 @@ from filelock import FileLock, Timeout
 
 from llmkern.toolchain import display
 
-Area = Literal["toolchains", "conda", "objects", "simulator", "builds", "logs"]
+Area = Literal["toolchains", "conda", "supplies", "objects", "simulator", "builds", "logs"]
 
 # The user may share the cache's folder with other things, so only these names count as ours.
 _ENTRY_NAMES: dict[Area, str] = {
-    "toolchains": r"cuda-\d+\.\d+-[0-9a-f]{16}",
+    "toolchains": r"(cuda|python)-\d+\.\d+-[0-9a-f]{16}",
     "conda": r"llmkern-(packages|repodata)",
+    "supplies": r"(source|torch|stubs|environment|cxx)-[\w.+!-]+-[0-9a-f]{16}",
     "objects": r"llmkern-ccache",
     "simulator": r"\w+-cu\d+-sm\d+-\w+-[0-9a-f]{16}",
     "builds": r"llmkern-\w{8}",
@@ -47,6 +49,15 @@ def use(area: Area, name: str) -> Path:
     with suppress(OSError):  # It is absent, or the cache is read-only.
         os.utime(path)
     return path
+
+
+def keyed(name: str, *key: object) -> str:
+    return f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+
+
+def supply(name: str, *key: object) -> Path:
+    """The entry for something that another's project is built with, which `key` identifies."""
+    return use("supplies", keyed(name, *key))
 
 
 def is_complete(entry: Path) -> bool:

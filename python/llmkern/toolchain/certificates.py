@@ -1,14 +1,13 @@
 """The certificates that the user has told pip or conda to trust, as behind a company's proxy."""
 
-import configparser
 import os
 import re
 import ssl
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
+
+from llmkern.toolchain.pip_settings import pip_setting
 
 _VARIABLES = "SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"
 _SSL_VERIFY = re.compile(r"""^(?:ssl_verify|verify_ssl) *: *["']?(.*?)["']?(?: +#.*)?\s*$""", re.M)
@@ -21,20 +20,12 @@ def are_checked() -> bool:
 
 def bundle() -> bytes:
     """All of them and the system's, in PEM. It is empty if the user has named none."""
-    named = [*map(os.environ.get, _VARIABLES), *_pip_settings(), _conda_setting()]
+    named = [*map(os.environ.get, _VARIABLES), pip_setting("cert"), _conda_setting()]
     paths = [Path(name).expanduser() for name in named if name]
     if any(map(Path.exists, paths)) and (system := ssl.get_default_verify_paths().cafile):
         paths.append(Path(system))
     files = (file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))
     return b"\n".join(file.read_bytes() for file in dict.fromkeys(files) if file.is_file())
-
-
-def _pip_settings() -> Iterator[str]:
-    folders = "/etc", "/etc/xdg/pip", Path.home() / ".pip", platformdirs.user_config_dir("pip")
-    files = [Path(folder, "pip.conf") for folder in (*folders, sys.prefix)]
-    settings = configparser.RawConfigParser(strict=False)
-    settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8")
-    return (section["cert"] for section in settings.values() if "cert" in section)
 
 
 def _conda_setting() -> str:

@@ -17,10 +17,14 @@ PLATFORM = "linux-" + host_cpu().replace("x86_64", "64")  # As conda names it.
 
 
 @dataclass(frozen=True)
-class Lock:
-    cuda: CudaVersion
+class Packages:
     specs: list[str]
     packages: dict[str, Any]  # Each file's sha256 and size, by its path in the channel.
+
+    @classmethod
+    def read(cls, file: Path) -> "Packages":
+        table = read_toml(file)
+        return cls(table.get("specs", []), table.get("packages", {}))
 
     @property
     def digest(self) -> str:
@@ -40,6 +44,11 @@ class Lock:
         partial = target.with_suffix(".partial")
         partial.write_text("\n".join(lines) + "\n")
         partial.replace(target)
+
+
+@dataclass(frozen=True)
+class Lock(Packages):
+    cuda: CudaVersion
 
 
 def specs(cuda: CudaVersion, gcc: int, cutlass: str | None = None) -> list[str]:
@@ -65,8 +74,8 @@ def find(cuda: CudaVersion, needed: Sequence[str] = (), root: Path | None = None
     refresh = f"Run `llmkern lock --cuda {cuda}` in the project's folder."
     if not chosen.exists():
         raise ToolchainError(f"CUDA {cuda} has no lock for {PLATFORM}.", fix=refresh)
-    table = read_toml(chosen)
-    lock = Lock(cuda, table.get("specs", []), table.get("packages", {}))
+    read = Packages.read(chosen)
+    lock = Lock(read.specs, read.packages, cuda)
     if missing := [spec for spec in needed if spec not in lock.specs]:
         raise ToolchainError(
             f"The build needs {', '.join(missing)}, which {chosen} does not hold.", fix=refresh

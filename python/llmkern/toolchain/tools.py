@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,13 @@ _FOREIGN_VARIABLES = re.compile(
     r"(C|CPP|CXX|CUDA|LD)FLAGS|CUDAARCHS|CMAKE_\w+|NVCC_\w+|NINJA_STATUS"
     r"|CPATH|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH|LD_RUN_PATH|GCC_EXEC_PREFIX|COMPILER_PATH"
 )
+
+
+def ccache_counts(stats_log: Path) -> tuple[int, int]:
+    """The hits and the misses in the file that CCACHE_STATSLOG named."""
+    stats = stats_log.read_text().splitlines() if stats_log.exists() else []
+    hits = stats.count("direct_cache_hit") + stats.count("preprocessed_cache_hit")
+    return hits, stats.count("cache_miss")
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,21 @@ class Toolchain:
     @property
     def cc(self) -> Path:
         return self.cxx.with_name(self.cxx.name.replace("g++", "gcc").replace("c++", "cc"))
+
+    def binutil(self, name: str) -> Path:
+        """A program such as `ar`, of the binutils that go with this gcc."""
+        own = self.cxx.with_name(self.cxx.name.removesuffix("g++") + name)
+        return own if own.exists() else Path(shutil.which(name) or own)
+
+    def gcc_file(self, name: str) -> Path:
+        """Where gcc finds a library. The path is relative if it finds none."""
+        answer = subprocess.check_output([self.cxx, f"-print-file-name={name}"], text=True)
+        return Path(answer.strip())
+
+    def cuda_folder(self, name: str) -> Path:
+        """CUDA's `include` or `lib`."""
+        home = self.nvcc.resolve().parents[1]
+        return next(iter(sorted(home.glob(f"targets/*/{name}"))), home / name)
 
     def environment(self) -> dict[str, str]:
         """This process's variables, changed so that a build system finds these tools alone."""

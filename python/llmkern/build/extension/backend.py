@@ -1,0 +1,129 @@
+"""Running the project's own build backend, through the hooks that pip would call."""
+
+import json
+import shlex
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller, BuildBackendWarning
+
+from llmkern.build.builder import Options
+from llmkern.build.extension import faults, journal, requirements
+from llmkern.build.extension.quirks import Quirk
+from llmkern.build.extension.recipe import Recipe
+from llmkern.build.extension.workspace import Workspace
+from llmkern.runtime.errors import BuildError
+from llmkern.toolchain import diagnostics, display, jobs
+from llmkern.toolchain.process import Log, ToolFailure
+
+_MEMORY_GB = 3  # That nvcc takes for a file with torch's headers.
+_JOB_VARIABLES = "LLMKERN_JOBS", "MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"
+
+
+@dataclass
+class Backend:
+    recipe: Recipe
+    space: Workspace
+    quirks: Sequence[Quirk]
+    options: Options
+    log: Log
+    python: Path  # At first the bare one, and after `prepare` that of the build's environment.
+    file_count: int = 0  # To be compiled, if that is known.
+
+    def prepare(self) -> None:
+        """Install the build's requirements, and refuse what could not be built."""
+        recipe, torch, bare = self.recipe, self.space.build.torch, self.python
+        required = [*(recipe.build_requires or ["setuptools", "wheel"]), *self.options.requires]
+        required += (need for quirk in self.quirks for need in quirk.requires)
+        self.python = requirements.environment(bare, required, torch)
+        try:
+            hooks = self._hooks(f"Reading {recipe}", self._variables())
+            asked = hooks.get_requires_for_build_wheel(self.options.settings)
+        except BackendUnavailable as error:
+            raise BuildError(
+                f"The backend of {recipe}, {recipe.backend}, cannot be imported: {error}",
+                fix="Give the build the package that has it, with --with.",
+            ) from None
+        if set(asked) - set(required):
+            self.python = requirements.environment(bare, [*required, *asked], torch)
+        if self.space.survey.exists():
+            self._check(**json.loads(self.space.survey.read_bytes()))
+
+    def _check(self, extensions: list[dict[str, list[str]]], is_plain: bool) -> None:
+        """Go through what setup.py said that it would compile."""
+        stated = [faults.Extension(**fields) for fields in extensions]
+        faults.check_targets(stated, self.space.build.targets, self.recipe)
+        if not is_plain:
+            return
+        env = self._variables()
+        for extension in stated:
+            faults.check_sources(extension, self.recipe, self.space, env.get("CPATH", ""))
+        for extension in {(*e.libraries, *e.library_dirs): e for e in stated}.values():
+            faults.check_libraries(extension, self.recipe, self.space, env)
+        self.file_count = sum(len(extension.sources) for extension in stated)
+
+    def build_wheel(self, out: Path) -> Path:
+        memory = max([_MEMORY_GB, *(quirk.memory_gb for quirk in self.quirks)])
+        count = jobs.requested(self.options.jobs) or jobs.fitting(memory)
+        return out / jobs.run_with_retries(lambda n: self._compile(out, n), count, self.log)
+
+    def _compile(self, out: Path, job_count: int) -> str:
+        steps = [step for step in journal.read(self.space.journal) if not step.failure]
+        self.space.journal.write_text("".join(f"{json.dumps(vars(step))}\n" for step in steps))
+        env = self._variables() | dict.fromkeys(_JOB_VARIABLES, str(job_count))
+        total = self.file_count
+        with display.progress(
+            f"Compiling {self.space.build.id}", "files" if total else "steps"
+        ) as advance:
+            # Without setup.py's list of files, ninja's own count is the best that there is.
+            counting = journal.watching(self.space.journal, lambda n: advance(min(n, total), total))
+            with counting if total else nullcontext():
+                hooks = self._hooks(f"Building {self.recipe}", env, None if total else advance)
+                return hooks.build_wheel(str(out), self.options.settings)
+
+    def _variables(self) -> dict[str, str]:
+        env = self.space.variables(self.recipe, self.python)
+        for quirk in self.quirks:
+            env |= quirk.variables
+        env |= self.options.variables
+        arguments = shlex.join(argument for quirk in self.quirks for argument in quirk.cmake)
+        env["CMAKE_ARGS"] = f"{arguments} {env.get('CMAKE_ARGS', '')}".strip()
+        return env
+
+    def _hooks(
+        self, doing: str, env: Mapping[str, str], advance: display.Advance | None = None
+    ) -> BuildBackendHookCaller:
+        def run(
+            cmd: Sequence[str],
+            cwd: str | None = None,
+            extra_environ: Mapping[str, str] | None = None,
+        ) -> None:
+            try:
+                self.log.run(
+                    doing, cmd, cwd=cwd, env={**env, **(extra_environ or {})}, advance=advance
+                )
+            except ToolFailure as failure:
+                raise self._explained(doing, failure) from None
+
+        # They are about the project's packaging, and for its authors.
+        warnings.simplefilter("ignore", BuildBackendWarning)
+        recipe = self.recipe
+        return BuildBackendHookCaller(
+            str(self.space.source), recipe.backend, recipe.backend_path, run, str(self.python)
+        )
+
+    def _explained(self, doing: str, failure: ToolFailure) -> ToolFailure:
+        """A backend ends with its own traceback. The cause is what a compiler said before that."""
+        steps = journal.read(self.space.journal)
+        said = [s.failure for s in steps if s.failure and s.failure.strip() in failure.output]
+        cause = "".join(f"FAILED: \n\n{text}\n" for text in said) or failure.output
+        shown = diagnostics.excerpt(cause).replace(f"{self.space.source}/", "")
+        explained = ToolFailure(
+            f"{doing} failed:\n\n{shown}\n\nFull log: {self.log.path}",
+            fix=faults.fix_for(cause, self.recipe),
+        )
+        explained.output = cause
+        return explained

@@ -1,0 +1,154 @@
+"""Finding and fetching files on the package indexes that pip is set up to use."""
+
+import io
+import os
+import re
+import shutil
+import ssl
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+import httpx2
+from packaging.requirements import Requirement
+from unearth import Link, Package, PackageFinder, TargetPython
+from unearth.auth import MultiDomainBasicAuth
+from unearth.errors import HashMismatchError, UnpackError
+from unearth.fetchers import PyPIClient
+from unearth.preparer import download_link, unpack_archive
+
+from llmkern.runtime.errors import MalformedError, ToolchainError
+from llmkern.toolchain import certificates, display
+from llmkern.toolchain.pip_settings import pip_setting
+
+_ATTEMPTS = 3
+_TIMEOUT_SECONDS = 60
+
+
+def sdists(requirement: Requirement) -> list[Package]:
+    """The source releases that match, the newest first."""
+    finder = _finder(None, no_binary=[requirement.name], ignore_compatibility=True)
+    with _online(f"look up {requirement.name}"):
+        return list(finder.find_matches(requirement))
+
+
+@cache
+def wheels(name: str, python: str, index: str | None = None) -> list[Package]:
+    """The wheels for that Python on this kind of machine, the newest first."""
+    major, minor = map(int, python.split("."))
+    target = TargetPython((major, minor), abis=[f"cp{major}{minor}"], impl="cp")
+    with _online(f"look up {name}"):
+        return list(
+            _finder(index, only_binary=[name], target_python=target).find_all_packages(name)
+        )
+
+
+def unpack(link: Link, folder: Path) -> None:
+    """Fetch an archive and unpack it. An sdist loses the folder that wraps its files."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as downloads:
+        archive = _download(link, Path(downloads))
+        try:
+            if link.is_wheel:
+                shutil.unpack_archive(archive, folder, "zip")
+            else:
+                unpack_archive(archive, folder)
+        except (UnpackError, BadZipFile, EOFError, shutil.ReadError, tarfile.TarError) as error:
+            raise MalformedError(
+                f"Cannot unpack {link.filename}: {error}.", fix="Check that it is whole."
+            ) from error
+
+
+def read_member(wheel: Link, name: str) -> bytes:
+    """One file of a wheel. Of one on a server, only the list of files and that file are fetched."""
+    with _online(f"read {wheel.filename}"):
+        remote = None if wheel.is_file else io.BufferedReader(_RemoteFile(wheel), 1 << 16)
+        with ZipFile(remote or wheel.file_path) as archive:
+            return archive.read(name)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, link: Link) -> None:
+        self._url, self._position = link.normalized, 0
+        with _session().stream("GET", self._url) as response:
+            self._size = int(response.raise_for_status().headers["Content-Length"])
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, end = self._position, min(self._position + len(buffer), self._size)
+        if start >= end:
+            return 0
+        response = _session().get(self._url, headers={"Range": f"bytes={start}-{end - 1}"})
+        is_part = response.raise_for_status().status_code == httpx2.codes.PARTIAL_CONTENT
+        content = response.content if is_part else response.content[start:end]
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def _download(link: Link, folder: Path, attempts: int = _ATTEMPTS) -> Path:
+    with (
+        _online(f"download {link.filename}"),
+        display.progress(f"Downloading {link.filename}", "MB") as advance,
+    ):
+
+        def report(link: Link, completed: int, total: int | None) -> None:
+            advance(completed // 10**6, (total or 0) // 10**6)
+
+        for _ in range(attempts - 1):
+            with suppress(httpx2.TransportError):
+                return download_link(_session(), link, folder, download_reporter=report)
+            (folder / link.filename).unlink(missing_ok=True)
+        return download_link(_session(), link, folder, download_reporter=report)
+
+
+@contextmanager
+def _online(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx2.HTTPError, UnpackError, HashMismatchError, ValueError) as error:
+        raise ToolchainError(
+            f"Cannot {doing}: {re.sub(r'//[^/ ]*@', '//', str(error))}",
+            fix="Check the network, and pip's index settings: `pip config list`.",
+        ) from error
+
+
+def _finder(index: str | None, **options: Any) -> PackageFinder:
+    chosen = [index] if index else pip_setting("index-url").split()
+    finder = PackageFinder(_session(), index_urls=chosen, **options)
+    if not index:
+        if pip_setting("no-index").lower() in ("1", "true", "yes", "on"):
+            finder.sources.clear()
+        for url in pip_setting("extra-index-url").split():
+            finder.add_index_url(url)
+        for place in pip_setting("find-links").split():
+            if "://" in place or Path(place).exists():
+                finder.add_find_links(place)
+    return finder
+
+
+@cache
+def _session() -> Any:  # unearth's own client does not match its own protocol.
+    trusted = certificates.bundle().decode("ascii", errors="ignore")
+    session = PyPIClient(
+        trusted_hosts=pip_setting("trusted-host").split(),
+        verify=ssl.create_default_context(cadata=trusted) if trusted else True,
+        timeout=_TIMEOUT_SECONDS,
+        follow_redirects=True,
+    )
+    indexes = f"{pip_setting('index-url')} {pip_setting('extra-index-url')}".split()
+    session.auth = MultiDomainBasicAuth(prompting=False, index_urls=indexes)
+    return session

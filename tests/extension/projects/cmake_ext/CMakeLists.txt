@@ -1,0 +1,29 @@
+# A project with the habits of real ones.
+cmake_minimum_required(VERSION 3.24)
+project(cmake_ext LANGUAGES CXX)
+
+option(WITH_CUDA "Off unless the user knows" OFF)
+set(LIBRARIES "" CACHE STRING "More to link")
+
+find_package(OpenMP REQUIRED)
+add_library(host MODULE host.cpp)
+target_link_libraries(host PRIVATE OpenMP::OpenMP_CXX ${LIBRARIES})
+install(TARGETS host DESTINATION cmake_ext)
+
+if(WITH_TORCH)
+  enable_language(CUDA)
+  set(PACKAGE Torch)  # By a variable, so that it is a torch project only if the user says so.
+  find_package(${PACKAGE} REQUIRED)
+  add_library(stream MODULE stream.cu)
+  target_link_libraries(stream PRIVATE ${TORCH_LIBRARIES})
+  install(TARGETS stream DESTINATION cmake_ext)
+endif()
+
+if(WITH_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES native)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_library(device MODULE device.cu)
+  target_link_libraries(device PRIVATE CUDA::cublas)
+  install(TARGETS device DESTINATION cmake_ext)
+endif()

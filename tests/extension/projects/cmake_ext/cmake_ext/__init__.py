@@ -1,0 +1,1 @@
+"""Its libraries are loaded with ctypes."""

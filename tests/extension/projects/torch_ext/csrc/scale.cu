@@ -1,0 +1,1 @@
+__global__ void scale(float* x, float factor) { x[threadIdx.x] *= factor; }
