@@ -82,7 +82,10 @@ MacroValue = Annotated[Line, BeforeValidator(lambda v: str(v).lower() if type(v)
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+    # The keys' docstrings become docs/reference/matrix.md.
+    model_config = ConfigDict(
+        frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -104,9 +107,13 @@ class Row(_Table):
     """One CUDA version of the matrix, with its compiler and its targets."""
 
     version: Cuda
+    """The CUDA version."""
     gcc: int
+    """The major version of the host compiler. nvcc must accept it."""
     targets: Annotated[Many[KnownTarget], Field(min_length=1)]
+    """What nvcc compiles for, such as `80`, `90a` or `120f`. Each gives one variant."""
     torch: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*(\+\w+)?$")] | None = None
+    """The torch release in this row's runtime image. By default, that of llmkern's own row."""
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Row:
@@ -132,9 +139,13 @@ def unknown_to(target: Target, cuda: CudaVersion) -> str:
 
 class Source(_Table):
     file: Annotated[str, AfterValidator(_source_path)]
+    """The path, which must be under `csrc/`."""
     each: dict[Identifier, Annotated[Many[MacroValue], Field(min_length=1)]] = {}
+    """Macros and their values. The file is compiled once for each combination, in parallel."""
     sms: Annotated[Many[SmNumber], Field(min_length=1)] | None = None
+    """Only the variants for these SMs compile the file. By default, all do."""
     except_sms: Many[SmNumber] = []
+    """The variants for these SMs do not compile it."""
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Source:
@@ -155,13 +166,21 @@ class Family(_Table):
     """A family of kernels, which a variant holds whole or not at all."""
 
     sources: Annotated[Many[SourceOrPath], Field(min_length=1)]
+    """Paths under `csrc/`, or tables as below. A family must link without the others."""
     sms: Annotated[Many[SmNumber], Field(min_length=1)] | None = None
+    """Only the variants for these SMs hold the family. By default, all do."""
     min_sm: SmNumber = min(SMS)
+    """Only the variants from this SM up hold it."""
     min_cuda: dict[SmNumber, Cuda] = {}
+    """The oldest CUDA that can build it. `{ sm89 = "12.4" }` says so for one SM."""
     libraries: Many[Annotated[Literal["cutlass"], BeforeValidator(_lower)]] = []
+    """`"cutlass"` puts CUTLASS on the include path."""
     flags: Many[Line] = []
+    """More arguments for nvcc, one word each. They follow `-O3 -DNDEBUG`."""
     tensor_cores: Many[Identifier] = []
+    """Names of `__global__` functions that must use the tensor cores, or the build fails."""
     memory_gb: Annotated[float, Field(gt=0)] = 1.0
+    """The peak memory of one compile job, which limits how many run at once."""
 
     @field_validator("min_cuda", mode="before")
     @classmethod
@@ -171,9 +190,13 @@ class Family(_Table):
 
 class Matrix(_Table):
     package: Identifier
+    """The Python package. Variants go into its `_C` folder."""
     cuda: Annotated[Many[Row], Field(min_length=1)]
+    """The rows, each a `[[cuda]]` table."""
     kernels: dict[Annotated[Identifier, BeforeValidator(_lower)], Family] = {}
+    """The families, each a `[kernels.NAME]` table."""
     cutlass: Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")] | None = None
+    """The CUTLASS version, if a family uses it."""
 
     @field_validator("kernels", mode="before")
     @classmethod

@@ -119,7 +119,7 @@ def read_matrix(path: Path) -> Matrix:
         lines = [f"  {place}: {message}" for message, place in reversed(problems.items())]
         raise MatrixError(
             "\n".join([f"{path} has a mistake:", *lines]),
-            fix="Correct it there. llmkern's docs/matrix.md describes every key.",
+            fix="Correct it there. llmkern's docs/reference/matrix.md lists every key.",
         ) from None
 
 

@@ -43,6 +43,8 @@ class RequestError(LlmkernError):
 
 
 class MatrixError(RequestError):
+    """The matrix file has a mistake."""
+
     code = "bad-matrix"
 
 
@@ -53,10 +55,14 @@ class MalformedError(RequestError):
 
 
 class ToolchainError(LlmkernError):
+    """The compilers cannot be had, or do not work together."""
+
     code = "toolchain"
 
 
 class BuildError(LlmkernError):
+    """A step of a build failed."""
+
     code = "build-failed"
 
 

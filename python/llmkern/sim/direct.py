@@ -24,7 +24,7 @@ def launch_ptx(
     cluster: int | Sequence[int] = 1,
     shared_bytes: int = 0,
 ) -> Launch:
-    """An argument is an int, a float, a CPU tensor, a NumPy array or a `TensorMap`."""
+    """Run a kernel of `ptx`. An argument is a number, a CPU tensor, an array or a `TensorMap`."""
     entry = parse(ptx).kernel(kernel)
     if len(arguments) != len(entry.parameters):
         raise ArgumentError(

@@ -36,6 +36,8 @@ _MAX_WAVE_THREADS = 4096
 
 
 class Gpu:
+    """A simulated GPU, which keeps a record of each kernel that it ran in `launches`."""
+
     def __init__(self, sm: str | int, *, multiprocessors: int = 4, seed: int | None = None) -> None:
         self.sm = Target.parse(str(sm)).sm
         if self.sm not in SMS:

@@ -20,7 +20,7 @@ _BIT_85 = 1 << 21
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Dimension 0 comes first, and is contiguous."""
+    """A TMA descriptor. Dimension 0 comes first, and is contiguous."""
 
     address: int
     element_bytes: int
