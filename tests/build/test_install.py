@@ -33,7 +33,7 @@ def build_in_an_empty_folder(requirement, folder):
 
 def test_the_readmes_command_gives_a_wheel_that_every_install_can_build_again(tmp_path):
     checkout = snapshot(tmp_path / "checkout")
-    command = re.search(r"```sh\n(.*)\n", (checkout / "README.md").read_text())[1]
+    command = re.search(r"```sh\n(python3 .*)\n", (checkout / "README.md").read_text())[1]
     run("bash", "-ec", command, cwd=checkout, **ALONE)
     (wheel,) = checkout.glob("dist/*")
     assert fnmatch(wheel.name, "llmkern-*+cu122.sm80-py3-none-manylinux_*.whl")
