@@ -152,7 +152,9 @@ def test_max_seqlen_may_be_computed_in_the_graph(place, backend, read):
 def test_the_profiler_sees_every_op(place):
     arguments = step_arguments(place.device)
     step(*arguments)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as profile:
         step(*arguments)
     names = Counter(event.name for event in profile.events() if event.name.startswith("llmkern::"))
     ops = {"rotary": 2, "cache_write": 2, "attention": 2, "merge_states": 1}

@@ -108,7 +108,9 @@ def test_a_rule_for_vmap_is_applied(double):
 def test_the_profiler_and_function_modes_see_the_op(double):
     call, op = double
     x, seen = torch.ones(3), []
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as profile:
         call(x, x)
     assert op.name() in [event.name for event in profile.events()]
 
