@@ -1,6 +1,7 @@
 """A CMake project without torch, really built."""
 
 import json
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from llmkern.audit.report import audit
 from llmkern.ship.wheelfile import WheelFile
 from support import run, run_llmkern
+from support.machines import c_library
 
 PROJECT = Path(__file__).with_name("projects") / "cmake_ext"
 FOR = "--cuda", "12.9", "--arch", "sm75", "--python", "3.11"
@@ -79,3 +81,15 @@ def test_cmake_finds_the_torch_asked_for(tmp_path):
     assert list(map(str, stream.sass)) == ["sm_75"]
     assert "libc10_cuda.so" in stream.needed
     assert "$ORIGIN/../torch/lib" in stream.linkage.rpath
+
+
+@pytest.mark.full
+def test_a_library_that_the_user_supplies_is_linked_and_bundled(tmp_path):
+    c_library(tmp_path / "lib/libextra.so", "int extra(void) { return 1; }")
+    options = "-C", "cmake.define.WITH_CUDA=ON", "-C", "cmake.define.LIBRARIES=extra"
+    supplied = "--env", f"LIBRARY_PATH={tmp_path / 'lib'}"
+    run_llmkern("build", PROJECT, *FOR, *options, *supplied, "--out", tmp_path / "dist")
+    zipfile.ZipFile(*tmp_path.glob("dist/*")).extractall(tmp_path / "site")
+    shutil.rmtree(tmp_path / "lib")
+    code = "import ctypes; print(ctypes.CDLL('cmake_ext/libhost.so').extra())"
+    assert run(sys.executable, "-c", code, cwd=tmp_path / "site").stdout == "1\n"

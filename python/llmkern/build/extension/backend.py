@@ -11,7 +11,7 @@ from pathlib import Path
 from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller, BuildBackendWarning
 
 from llmkern.build.builder import Options
-from llmkern.build.extension import faults, journal, requirements
+from llmkern.build.extension import faults, journal, requirements, verify
 from llmkern.build.extension.quirks import Quirk
 from llmkern.build.extension.recipe import Recipe
 from llmkern.build.extension.workspace import Workspace
@@ -52,8 +52,12 @@ class Backend:
         if self.space.survey.exists():
             self._check(**json.loads(self.space.survey.read_bytes()))
 
-    def _check(self, extensions: list[dict[str, list[str]]], is_plain: bool) -> None:
+    def _check(
+        self, extensions: list[dict[str, list[str]]], requires: list[str], is_plain: bool
+    ) -> None:
         """Go through what setup.py said that it would compile."""
+        if torch := self.space.build.torch:
+            verify.accepts(requires, torch)
         stated = [faults.Extension(**fields) for fields in extensions]
         faults.check_targets(stated, self.space.build.targets, self.recipe)
         if not is_plain:
@@ -71,8 +75,6 @@ class Backend:
         return out / jobs.run_with_retries(lambda n: self._compile(out, n), count, self.log)
 
     def _compile(self, out: Path, job_count: int) -> str:
-        steps = [step for step in journal.read(self.space.journal) if not step.failure]
-        self.space.journal.write_text("".join(f"{json.dumps(vars(step))}\n" for step in steps))
         env = self._variables() | dict.fromkeys(_JOB_VARIABLES, str(job_count))
         total = self.file_count
         with display.progress(
@@ -119,6 +121,7 @@ class Backend:
         """A backend ends with its own traceback. The cause is what a compiler said before that."""
         steps = journal.read(self.space.journal)
         said = [s.failure for s in steps if s.failure and s.failure.strip() in failure.output]
+        # In the form of ninja's reports, which is what `diagnostics` reads.
         cause = "".join(f"FAILED: \n\n{text}\n" for text in said) or failure.output
         shown = diagnostics.excerpt(cause).replace(f"{self.space.source}/", "")
         explained = ToolFailure(

@@ -16,10 +16,11 @@ from llmkern.build import install
 from llmkern.build.builder import Options, system_toolchain
 from llmkern.build.extension import journal, quirks
 from llmkern.build.extension.backend import Backend
-from llmkern.build.extension.finish import Finisher
+from llmkern.build.extension.finish import finish
 from llmkern.build.extension.planning import Build, Planner
 from llmkern.build.extension.quirks import Quirk
 from llmkern.build.extension.recipe import Recipe
+from llmkern.build.extension.repair import Repairer
 from llmkern.build.extension.torches import Environment
 from llmkern.build.extension.workspace import Workspace
 from llmkern.project.identifier import BuildId
@@ -118,7 +119,7 @@ class ExtensionBuilder:
             supplied = self.options.variables.get("LIBRARY_PATH", "").split(os.pathsep)
             search = [Path(place) for place in supplied if place]
             patchelf = backend.python.with_name("patchelf")
-            wheel = Finisher(build, toolchain, patchelf, search, log).finish(wheel)
+            wheel = finish(wheel, build, Repairer(build, toolchain, patchelf, search))
             steps = journal.read(space.journal)
             if not any(step.tool == "nvcc" for step in steps):
                 raise BuildError(

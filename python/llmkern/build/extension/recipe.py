@@ -51,6 +51,7 @@ class Recipe:
         name = stated.get("name") or metadata.get("name") or (guess[1] if guess else root.name)
         urls = [metadata.get("home_page", ""), *metadata.get("project_urls", {}).values()]
         requires = system.get("requires", [])
+        needs = stated.get("dependencies") or metadata.get("requires_dist", ())
         recipe = cls(
             root=root,
             name=canonicalize_name(name),
@@ -64,9 +65,7 @@ class Recipe:
                 or _USES_TORCH.search(build_files)
                 or ("torch" in build_files and _any_holds(root, _SUFFIXES, _INCLUDES_TORCH))
             ),
-            torches=SpecifierSet(
-                ",".join(str(r.specifier) for r in on_torch(stated.get("dependencies", ())))
-            ),
+            torches=SpecifierSet(",".join(str(r.specifier) for r in on_torch(needs))),
             pythons=SpecifierSet(
                 stated.get("requires-python") or metadata.get("requires_python", "")
             ),

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from llmkern.audit.coverage import Coverage
 from llmkern.audit.findings import some
 from llmkern.audit.library import inspect_library
 from llmkern.audit.linkage import readable
 from llmkern.audit.linker import missing_from_torch
 from llmkern.build.extension.planning import Build
+from llmkern.build.extension.recipe import on_torch
 from llmkern.build.extension.torches import Torch
 from llmkern.runtime.errors import BuildError, RequestError
 
@@ -45,11 +44,11 @@ def has_torchs_symbols(libraries: Sequence[Path], torch: Torch, project: str) ->
         )
 
 
-def accepts(stated: Sequence[Requirement], torch: Torch) -> None:
-    """Raise if the wheel's own requirements rule out the torch that it was built for."""
-    for needed in stated:
+def accepts(stated: Sequence[str], torch: Torch) -> None:
+    """Raise if the project's requirements rule out `torch`."""
+    for needed in on_torch(stated):
         if not needed.specifier.contains(torch.version, prereleases=True):
             raise RequestError(
-                f"The project requires {needed}, and was built for torch {torch.version.public}.",
+                f"The project requires {needed}, and this is torch {torch.version.public}.",
                 fix="Give a --torch that it accepts.",
             )

@@ -13,6 +13,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,8 @@ _BINUTILS = "ar", "as", "ld", "nm", "objcopy", "objdump", "ranlib", "readelf", "
 _FOREIGN = re.compile(
     r"PYTHON\w+|PYTORCH_NVCC|CUDNN_(HOME|PATH)|CONDA_\w+|VIRTUAL_ENV|LD(CXX)?SHARED"
 )
-_NOT_INCLUDED = ".py", ".pyi", ".md", ".rst", ".txt", ".toml", ".cfg", ".log", ".cu", ".cpp"
+_NOT_INCLUDED = ".py", ".pyi", ".md", ".rst", ".txt", ".toml", ".cfg", ".log"
+_UNITS = ".cu", ".cpp"
 # In place of the flags that Python was built with. Those differ by Python and hold -g, which costs
 # time and space.
 _SETUPTOOLS_FLAGS = "-O2 -DNDEBUG -fwrapv"
@@ -52,8 +54,7 @@ class Workspace:
         space._lay_out_programs(python)
         space._lay_out_site()
         # ccache knows the headers that a file found, but not that a new one now comes first.
-        files = snapshot.files_of(folder / "source")
-        names = (str(f.relative_to(folder)) for f in files if f.suffix not in _NOT_INCLUDED)
+        names = (str(file.relative_to(folder)) for file in _possible_headers(folder / "source"))
         (folder / "headers").write_bytes(os.fsencode("\n".join(names)))
         return space
 
@@ -160,6 +161,13 @@ class Workspace:
         found = (path for part in parts if torch for path in torch.site.glob(part))
         _link_into(self.folder / "site", found)
         shutil.copy(_INSIDE / "sitecustomize.py", self.folder / "site")
+
+
+def _possible_headers(source: Path) -> list[Path]:
+    """The files that could hide another from an #include. A unit can hide only its namesake."""
+    files = [file for file in snapshot.files_of(source) if file.suffix not in _NOT_INCLUDED]
+    count = Counter(file.name for file in files)
+    return [file for file in files if file.suffix not in _UNITS or count[file.name] > 1]
 
 
 def _link_into(folder: Path, files: Iterable[Path]) -> None:

@@ -46,7 +46,9 @@ def _survey(setuptools: Any) -> None:
             for name, step in (options.get("cmdclass") or {}).items()
         )
         extensions = list(map(_described, options.get("ext_modules") or ()))
-        answer = {"extensions": extensions, "is_plain": is_plain}
+        required = options.get("install_requires") or ()
+        lines = required.splitlines() if isinstance(required, str) else list(required)
+        answer = {"extensions": extensions, "requires": lines, "is_plain": is_plain}
         Path(os.environ["LLMKERN_SURVEY"]).write_text(json.dumps(answer, default=str))
         # A library that an earlier build left among the sources would count as up to date.
         options.setdefault("options", {}).setdefault("build_ext", {})["force"] = True
