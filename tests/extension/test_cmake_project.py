@@ -93,3 +93,11 @@ def test_a_library_that_the_user_supplies_is_linked_and_bundled(tmp_path):
     shutil.rmtree(tmp_path / "lib")
     code = "import ctypes; print(ctypes.CDLL('cmake_ext/libhost.so').extra())"
     assert run(sys.executable, "-c", code, cwd=tmp_path / "site").stdout == "1\n"
+
+
+@pytest.mark.full
+def test_the_projects_own_ccache_gives_no_object_for_another_gpu(wheel, tmp_path):
+    options = "--cuda", "12.9", "--arch", "sm90", "--python", "3.11", "--out", tmp_path
+    run_llmkern("build", PROJECT, *options, CMAKE_ARGS="-DWITH_CUDA=ON")
+    libraries = audit(*tmp_path.iterdir()).libraries
+    assert {str(target) for found in libraries for target in found.report.sass} == {"sm_90"}

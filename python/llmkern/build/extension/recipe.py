@@ -47,7 +47,8 @@ class Recipe:
         # An sdist holds the metadata that setup.py gave when it was made.
         metadata = parse_email(_text(root / "PKG-INFO"))[0]
         build_files = "\n".join(_text(root / name) for name in _BUILD_FILES)
-        guess = _NAME.search(_text(root / "setup.py").rpartition("\nsetup(")[2])
+        script = _text(root / "setup.py")
+        guess = _NAME.search(script.rpartition("\nsetup(")[2])
         name = stated.get("name") or metadata.get("name") or (guess[1] if guess else root.name)
         urls = [metadata.get("home_page", ""), *metadata.get("project_urls", {}).values()]
         requires = system.get("requires", [])
@@ -63,7 +64,8 @@ class Recipe:
             uses_torch=bool(
                 on_torch(requires)
                 or _USES_TORCH.search(build_files)
-                or ("torch" in build_files and _any_holds(root, _SUFFIXES, _INCLUDES_TORCH))
+                # setup.py may leave the import to a module of its own.
+                or ("torch" in script and _any_holds(root, _SUFFIXES, _INCLUDES_TORCH))
             ),
             torches=SpecifierSet(",".join(str(r.specifier) for r in on_torch(needs))),
             pythons=SpecifierSet(

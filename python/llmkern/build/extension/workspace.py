@@ -153,6 +153,10 @@ class Workspace:
         for name, tool in _COMPILERS.items():
             _script(programs / name, *launcher, tool)
         _script(self.cuda_home / "bin/nvcc", *launcher, "nvcc")
+        # torch and many projects put these before the compiler. They would cache by the project's
+        # own flags, and hand back an object for other GPUs.
+        for name in "ccache", "sccache":
+            _script(programs / name, "/bin/sh", _INSIDE / "no_cache.sh")
         _script(programs / "nvidia-smi", python, "-ESB", _INSIDE / "nvidia_smi.py")
 
     def _lay_out_site(self) -> None:
