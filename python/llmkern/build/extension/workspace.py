@@ -101,6 +101,9 @@ class Workspace:
             "CMAKE_TOOLCHAIN_FILE": str(_INSIDE / "toolchain.cmake"),
             "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses projects that ask for less.
             "CCACHE_NOHASHDIR": "1",
+            # A new hard link changes a header's ctime, as when another toolchain is installed.
+            # ccache would take that for an edit, and compile the file a second time.
+            "CCACHE_SLOPPINESS": "include_file_ctime",
             "CCACHE_EXTRAFILES": str(self.folder / "headers"),
             "CCACHE_STATSLOG": str(self.ccache_log),
             "LLMKERN_SMS": " ".join(str(target.sm) for target in targets),
