@@ -62,8 +62,6 @@ def _mismatches(path: Path, libraries: Mapping[Path, LibraryReport]) -> Iterator
             claimed, actual = (", ".join(sorted(map(str, items))) or "none" for items in lists)
             if claimed != actual:
                 yield f"states {what} {claimed}, but the library has {actual}"
-    carried = (
-        path.parents[1] / sources.CARRIED_FOLDER if path.parent.name == installed.FOLDER else None
-    )
+    carried = sources.carried_in(path.parents[1]) if path.parent.name == installed.FOLDER else None
     if carried and carried.is_dir() and sources.digest(carried) != stated.binary.sources:
         yield "was built from other kernel sources than the package carries"

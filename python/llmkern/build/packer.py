@@ -125,11 +125,11 @@ def packer(project: Project, planned: Plan, settings: Settings) -> Iterator[Pack
 @contextmanager
 def _source_tree(project: Project) -> Iterator[Path]:
     """An install carries its sources but for the Python, which is the install itself."""
-    if project.root.name != sources.CARRIED_FOLDER:
+    if not sources.is_carried(project.root):
         yield project.root
         return
     built = shutil.ignore_patterns(
-        sources.CARRIED_FOLDER,
+        project.root.name,
         "__pycache__",
         "*.so",
         f"*{manifest.SUFFIX}",

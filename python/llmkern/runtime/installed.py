@@ -55,7 +55,8 @@ class Installed:
         if variant.name not in self._intact:
             if damage := found.damage():
                 raise self._corrupt(f"{found.library} {damage}")
-            if (root := self._sources) and (changed := _changed_source(found, root)):
+            root = sources.root_of(self.location)
+            if root and (changed := _changed_source(found, root)):
                 raise self._stale(found, root, changed)
             self._intact.add(variant.name)
         require_glibc(f"{self._package}'s {variant.name}", found.binary.glibc, machine)
@@ -81,10 +82,6 @@ class Installed:
         except MalformedError as error:
             raise self._corrupt(f"In {self.location}, {error.message}") from error
 
-    @property
-    def _sources(self) -> Path | None:
-        return sources.root_of(self.location)
-
     def _corrupt(self, problem: str) -> InstallError:
         return InstallError(
             f"This install of {self._package} is damaged. {problem}.",
@@ -96,7 +93,7 @@ class Installed:
         cuda = found.variant.cuda
         build = Build(cuda, tuple(variant for variant in self.variants() if variant.cuda == cuda))
         fix = f"Rebuild: {build_command(self._package, build.options)}"
-        if root.name != sources.CARRIED_FOLDER:
+        if not sources.is_carried(root):
             settings = f"-C cuda={cuda} -C arch={','.join(build.archs)}"
             fix = f"Rebuild: pip install -e {shlex.quote(str(root))} {settings}"
             if found.library.is_relative_to(self.location):

@@ -3,13 +3,12 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 from .driver_faults import require_gpu
 from .errors import KernelUnavailableError
-from .installed import Installed
 from .library import Library
 from .machine import Machine, probe
 from .manifest import Variant
@@ -21,7 +20,10 @@ T = TypeVar("T")
 class Source(Protocol):
     """Where a loader's variants come from: an install, or whatever builds them on demand."""
 
-    def variants(self) -> Sequence[Variant]: ...
+    def describe(self) -> Package: ...
+
+    def verify(self, variant: Variant, machine: Machine, /) -> None:
+        """Raise unless `variant` can be trusted."""
 
     def open(self, variant: Variant, kernel: str) -> Library:
         """A library of `variant` that holds `kernel`."""
@@ -44,15 +46,10 @@ class Loader:
     """Its methods may be called from any thread, and before or after a fork."""
 
     def __init__(
-        self,
-        package: str,
-        source: Source,
-        machine: Callable[[], Machine] = probe,
-        buildable: Sequence[Variant] = (),  # An install has its own list.
+        self, package: str, source: Source, machine: Callable[[], Machine] = probe
     ) -> None:
         self.package = package
         self.alternatives: Mapping[str, str] = {}  # What to do without a kernel.
-        self._buildable = buildable
         self._source = source
         self._probe = machine
         self._machine: Machine | None = None
@@ -85,13 +82,9 @@ class Loader:
             self._machine = self._probe()
         machine = self._machine
         require_gpu(self.package, machine, device)  # Without one, the install does not matter.
-        if isinstance(self._source, Installed):
-            package = self._source.describe()
-        else:
-            package = Package(self.package, self._source.variants(), self._buildable)
-        variant = resolve(replace(package, alternatives=self.alternatives), machine, device, kernel)
-        if isinstance(self._source, Installed):
-            self._source.verify(variant, machine)
+        package = replace(self._source.describe(), alternatives=self.alternatives)
+        variant = resolve(package, machine, device, kernel)
+        self._source.verify(variant, machine)
         return variant
 
     def _remember(self, answers: dict[tuple[str, int], T], key: tuple[str, int], answer: T) -> None:

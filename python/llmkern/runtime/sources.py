@@ -5,14 +5,22 @@ from pathlib import Path
 
 MATRIX_FILE = "build_matrix.toml"
 KERNEL_FOLDER = "csrc"
-CARRIED_FOLDER = "_source"
 _SUFFIXES = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".map"}
+
+
+def carried_in(package_folder: Path) -> Path:
+    """Where an install keeps its copy of the sources, if it has one."""
+    return package_folder / "_source"
 
 
 def root_of(package_folder: Path) -> Path | None:
     """The sources that an install carries, or else the checkout that the package lies in."""
-    candidates = package_folder / CARRIED_FOLDER, *package_folder.parents[:2]
+    candidates = carried_in(package_folder), *package_folder.parents[:2]
     return next((root for root in candidates if (root / MATRIX_FILE).is_file()), None)
+
+
+def is_carried(root: Path) -> bool:
+    return root == carried_in(root.parent)
 
 
 def digest(root: Path) -> str:

@@ -19,6 +19,7 @@ from llmkern.runtime import inputs, machine, simulation
 from llmkern.runtime.library import Library
 from llmkern.runtime.loader import Loader
 from llmkern.runtime.manifest import Variant
+from llmkern.runtime.resolution import Package
 from llmkern.runtime.targets import CudaVersion, Target
 from llmkern.sim import cudart
 from llmkern.sim.counters import span
@@ -88,9 +89,8 @@ class _Session:
             gpus = (machine.Gpu("simulated", self._gpu.sm),)
             self._loaders[package] = Loader(
                 package,
-                _Planned(project, [variant], self._gpu),
+                _Planned(project, variant, self._gpu),
                 lambda: machine.Machine(machine.Driver(self._gpu.driver or variant.cuda), gpus),
-                plan.buildable(project.matrix),
             )
         return self._loaders[package]
 
@@ -110,15 +110,18 @@ _project_of = cache(Project.of_package)
 
 
 class _Planned:
-    """Variants that are built when they are opened, one kernel family at a time."""
+    """A variant that is built when it is opened, one kernel family at a time."""
 
-    def __init__(self, project: Project, variants: Sequence[Variant], gpu: Gpu) -> None:
+    def __init__(self, project: Project, variant: Variant, gpu: Gpu) -> None:
         self._project = project
-        self._variants = variants
+        self._package = Package(project.package, [variant], plan.buildable(project.matrix))
         self._gpu = gpu
 
-    def variants(self) -> Sequence[Variant]:
-        return self._variants
+    def describe(self) -> Package:
+        return self._package
+
+    def verify(self, variant: Variant, host: machine.Machine, /) -> None:
+        """`open` builds from the sources as they are, so nothing can be stale."""
 
     def open(self, variant: Variant, kernel: str) -> Library:
         key = self._project.root, variant.name, kernel

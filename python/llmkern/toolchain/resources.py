@@ -11,4 +11,4 @@ def root() -> Path:
     package = Path(__file__).parents[1]
     if found := sources.root_of(package):
         return found
-    raise ToolchainError(f"{package} has lost its {sources.CARRIED_FOLDER}.", fix="Reinstall it.")
+    raise ToolchainError(f"{package} has lost the sources that it came with.", fix="Reinstall it.")

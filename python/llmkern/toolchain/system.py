@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from llmkern.runtime.errors import RequestError, ToolchainError
+from llmkern.runtime.manifest import numbers
 from llmkern.runtime.targets import OLDEST_CUDA, CudaVersion, newest_gcc
 from llmkern.toolchain.tools import Toolchain
 
@@ -97,7 +98,7 @@ def _gcc(cuda: CudaVersion) -> Path:
 
 def check_glibc(glibc: str, nvcc: Path, cuda: CudaVersion) -> None:
     """glibc 2.41 added sinpi and cospi as noexcept, which CUDA 12 declares without."""
-    if cuda.major > 12 or tuple(map(int, re.findall(r"\d+", glibc))) < (2, 41):
+    if cuda.major > 12 or numbers(glibc) < (2, 41):
         return
     header = nvcc.resolve().parent.parent / "include/crt/math_functions.h"
     if header.exists() and not re.search(rb"\bsinpi\(double x\)\s*noexcept", header.read_bytes()):
