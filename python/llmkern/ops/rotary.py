@@ -14,7 +14,7 @@ from llmkern.ops.torch_path import rotary as torch_path
 from llmkern.runtime.errors import ArgumentError
 
 _DTYPES = (*checks.HALF_DTYPES, torch.float32)
-_NO_GRADIENT = "apply_rotary_emb has no gradient for cos and sin.\nFix: Detach them."
+NO_GRADIENT = "apply_rotary_emb has no gradient for cos and sin.\nFix: Detach them."
 
 
 @function
@@ -64,7 +64,7 @@ def apply_rotary_emb(
     rest = cos, sin, offsets, cu_seqlens, offset, bool(interleaved)
     if gradients.wanted_by(x, cos, sin):
         turned = _Turn.apply(x, *rest)  # type: ignore[no-untyped-call]
-        turned = gradients.refuse(_NO_GRADIENT, turned, gradients.wanted_by(cos, sin))
+        turned = gradients.refuse(NO_GRADIENT, turned, gradients.wanted_by(cos, sin))
         return cast(Tensor, x.copy_(turned) if inplace else turned)
     out, source = (x, None) if inplace else (plan.new(x), x)
     _rotary(plan, out, source, *rest, False)

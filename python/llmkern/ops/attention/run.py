@@ -27,7 +27,7 @@ def run(
     if problem.dropout_p:
         problem = problem._replace(dropout_seed=plan.new(problem.q, (1,), torch.int64))
         plan.run(_draw, problem.dropout_seed)
-    probabilities = _probabilities(plan, problem) if return_attn_probs else None
+    probabilities = probabilities_of(plan, problem) if return_attn_probs else None
 
     return_lse = return_lse or return_attn_probs
     if not (sources := gradients.wanted_by(*problem[:_TENSORS])):
@@ -115,7 +115,7 @@ def _draw(seed: Tensor) -> None:
     seed.copy_(torch.randint(1 << 62, (1,), device=seed.device))
 
 
-def _probabilities(plan: Planner, problem: Problem) -> Any:
+def probabilities_of(plan: Planner, problem: Problem) -> Any:
     """flash-attn's third result, which is for testing dropout and is empty without it."""
     if not problem.dropout_p:
         return plan.new(problem.q, (0,))
