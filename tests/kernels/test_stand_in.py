@@ -56,6 +56,14 @@ def test_the_two_passes_give_what_autograd_does(place, packed):
     dq, dkv = torch.empty_like(q), torch.empty_like(kv)
     backward(dout, q, *kv.unbind(-3), out, lse, dq, *dkv.unbind(-3), *options, state)
     close((out, dq, dkv), (expected, q.grad, kv.grad))
+
+    compiled, tensors = passes.flash_attn_gpu, (q, *kv.unbind(-3))
+    middle = slopes, *lengths[2:], 0.0, 0.1, *[False] * packed, False, 30, 5, 3.0, False, None
+    first = (*lengths[:2], None, None, None) if packed else ()
+    close(getattr(compiled, f"{kind}fwd")(*tensors, None, *first, *middle)[:2], (out, lse))
+    rest = out, lse, None, None, None, *lengths[:2], *middle, state
+    close(getattr(compiled, f"{kind}bwd")(dout, *tensors, *rest)[:3], (dq, *dkv.unbind(-3)))
+
     with pytest.raises(NotImplementedError, match="backward pass yourself"):
         out.sum().backward()
     with pytest.raises(ArgumentError, match="softmax_lse must have shape"):

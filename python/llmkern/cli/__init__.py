@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 import llmkern
-from llmkern.cli import audit, bench, build, cache, doctor, image, index, init, lock, matrix, serve
+from llmkern.cli import (
+    audit,
+    bench,
+    build,
+    cache,
+    doctor,
+    image,
+    index,
+    init,
+    lock,
+    matrix,
+    provide,
+    serve,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,6 +31,7 @@ app = typer.Typer(
 )
 for command in (
     build.build,
+    provide.provide,
     matrix.matrix,
     doctor.doctor,
     audit.audit,

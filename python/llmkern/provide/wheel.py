@@ -68,6 +68,8 @@ def _path(module: str) -> str:
 
 def _source(module: str) -> str:
     lines = [f"from {flash_attn.__name__}.{source} import *" for source in MODULES[module]]
+    if module == "flash_attn.flash_attn_interface":
+        lines.append(f"from {flash_attn.__name__} import extension as flash_attn_gpu")
     if module == "flash_attn":
         # Programs compare the version as text, and so must not see the wheel's local part.
         lines += "from . import flash_attn_interface", "", f'__version__ = "{RELEASE}"'

@@ -132,6 +132,8 @@ def torch_varlen_twice(batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Call:
 
 def flash_attn(batch: Batch, q: Tensor, k: Tensor, v: Tensor, *, module: str) -> Call:
     library = import_module(module)
+    if library.flash_attn_func.__module__.startswith("llmkern."):
+        raise NotImplementedError("It is llmkern's own stand-in.")
     _refuse_masks(batch, takes_window=True)
     options = {"causal": batch.masks_ahead, "window_size": batch.window_size}
     if batch.decodes:
