@@ -102,7 +102,7 @@ def test_a_sequence_without_room_for_its_two_keys_appends_neither(
     assert caches.count_nonzero() == (0 if place.name == "cpu" else 4 * 64)
 
 
-@on_backends(None, places=("cpu",))
+@on_backends("fa2", "decode")
 def test_a_row_of_padding_may_append_its_way_to_a_length_of_zero(place, backend):
     """As transformers pads a batch of decodes."""
     caches = torch.zeros(2, 1, 16, 1, 64, dtype=torch.half, device=place.device)
