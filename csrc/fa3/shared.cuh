@@ -3,9 +3,9 @@
 
 #include "csrc/attention/logits.cuh"
 #include "csrc/fa3/panels.cuh"
-#include "csrc/fa3/ring.cuh"
 #include "csrc/fa3/steps.cuh"
 #include "csrc/fa3/tiles.h"
+#include "llmkern/ptx/ring.cuh"
 #include "llmkern/ptx/shared.cuh"
 
 namespace llmkern::attention::fa3 {

@@ -6,7 +6,6 @@
 #include "llmkern/call.h"
 
 // Lets a kernel start while the one before it ends.
-#define CUTLASS_ENABLE_GDC_FOR_SM90
 #define CUTLASS_ENABLE_GDC_FOR_SM100
 
 // CUTLASS then calls the two driver functions below by name, and gets these definitions. Left to

@@ -1,8 +1,9 @@
 // Which tile a problem gets, and how K is split, on every generation.
 //
-// A kernel here is a type with `Sum`, the tile's `kRows` and `kColumns`, `kSwapped`, and
-// `launch(call, rows, columns, problem)`. A swapped kernel computes the transposed product: the
-// weights take the side of the MMA that is long and fixed, and a few tokens take the short one.
+// A kernel here is a type with `Sum`, the tile's `kRows` and `kColumns`, `kSwapped`, the `kBlocks`
+// that a multiprocessor should get, and `launch(call, rows, columns, problem)`. A swapped kernel
+// computes the transposed product: the weights take the side of the MMA that is long and fixed, and
+// a few tokens take the short one.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +22,15 @@ int64_t tiles(const Problem& problem) {
   const int tokens = problem.tokens.rows, channels = problem.channels.rows;
   return tiles_along(Kernel::kSwapped ? channels : tokens, Kernel::kRows) *
          tiles_along(Kernel::kSwapped ? tokens : channels, Kernel::kColumns);
+}
+
+// The row and column of tile number `index`. The numbers go down a band of rows before they step
+// right, so that tiles which run together cover a squarish patch and find their operands in L2.
+template <int kBand>
+__device__ int2 tile_in_bands(uint32_t index, int down, int across) {
+  const uint32_t band_tiles = kBand * across, in_band = index % band_tiles;
+  const int top = index / band_tiles * kBand, height = min(kBand, down - top);
+  return make_int2(top + in_band % height, in_band / height);
 }
 
 // Adds the parts of a split K in a fixed order, so that results repeat exactly. Being a kernel of
@@ -45,12 +55,12 @@ __global__ void reduce_splits(const Epilogue epilogue, int splits) {
   }
 }
 
-// As many equal parts of K as give each multiprocessor at most one tile.
-inline int splits_to_fill(const Device& device, int64_t tiles, int depth) {
+// As many equal parts of K as give at most `blocks` tiles.
+inline int splits_to_fill(int blocks, int64_t tiles, int depth) {
   constexpr int kLeastDepth = 2048;     // Below this, a whole tile takes less than a second launch.
   constexpr int kLeastPartDepth = 512;  // Below this, a part is mostly the pipeline's filling.
   if (depth < kLeastDepth) return 1;
-  int splits = std::clamp<int64_t>(device.multiprocessors / tiles, 1, depth / kLeastPartDepth);
+  int splits = std::clamp<int64_t>(blocks / tiles, 1, depth / kLeastPartDepth);
   while (depth % (splits * kRowAlignment) != 0) --splits;
   return splits;
 }
@@ -61,7 +71,8 @@ void multiply_swapped(Call& call, Problem problem) {
   using Sum = typename Kernel::Sum;
   const int tokens = problem.tokens.rows, channels = problem.channels.rows;
   if (problem.splits == 1) {
-    problem.splits = splits_to_fill(call.device, tiles<Kernel>(problem), problem.depth);
+    problem.splits = splits_to_fill(call.device.multiprocessors * Kernel::kBlocks,
+                                    tiles<Kernel>(problem), problem.depth);
   }
   if (problem.splits > 1) {
     if (!call.reserve_scratch(sizeof(Sum) * problem.splits * tokens * channels)) return;
@@ -78,9 +89,20 @@ void multiply_swapped(Call& call, Problem problem) {
   }
 }
 
+// Swapped kernels, from the narrowest. The first that holds the tokens runs, or else the last.
+template <class... Kernels>
+struct Swapped {
+  static constexpr int kMostTokens = std::max({Kernels::kColumns...});
+
+  static void multiply(Call& call, const Problem& problem) {
+    const int tokens = std::min(problem.tokens.rows, kMostTokens);
+    ((tokens <= Kernels::kColumns && (multiply_swapped<Kernels>(call, problem), true)) || ...);
+  }
+};
+
 // Runs the first of `Large` that has work for enough of the GPU, which its `kLeastWaves` says.
-// Failing that, and for few tokens, runs the swapped kernel that holds the tokens best.
-template <class Narrow, class Wide, class... Large>
+// Failing that, and for few tokens, runs one of `Few`, which is a Swapped.
+template <class Few, class... Large>
 void multiply(Call& call, const Problem& problem) {
   const auto try_large = [&](auto kernel) {
     using Kernel = decltype(kernel);
@@ -88,10 +110,8 @@ void multiply(Call& call, const Problem& problem) {
     Kernel::launch(call, problem.tokens, problem.channels, problem);
     return true;
   };
-  const int tokens = problem.tokens.rows;
-  if (tokens <= Narrow::kColumns) return multiply_swapped<Narrow>(call, problem);
-  if (tokens > Wide::kColumns && problem.splits == 1 && (try_large(Large{}) || ...)) return;
-  multiply_swapped<Wide>(call, problem);
+  const bool many = problem.tokens.rows > Few::kMostTokens && problem.splits == 1;
+  if (!(many && (try_large(Large{}) || ...))) Few::multiply(call, problem);
 }
 
 }  // namespace llmkern::quantization

@@ -2,7 +2,7 @@
 //
 // mma.sync, wgmma and tcgen05.ld all hand a warp its sums in blocks of 16 rows by 8 columns. Lane
 // 4g + t holds rows g and g + 8 of columns 2t and 2t + 1. Each warp finishes its own blocks, from
-// registers, so there is no shared memory here and no barrier.
+// registers, so there is no shared memory here and no barrier. sm90_epilogue.cuh builds on this.
 #pragma once
 
 #include <type_traits>
@@ -66,6 +66,14 @@ struct Channel {
     return {__shfl_sync(kAllLanes, scale, lane), __shfl_sync(kAllLanes, bias, lane),
             std::is_integral_v<Sum> ? __shfl_sync(kAllLanes, sum, lane) : 0};
   }
+};
+
+// The terms, from where the caller has them.
+struct GlobalTerms {
+  const Epilogue& epilogue;
+
+  __device__ Token token(int index) const { return Token::load(epilogue, index); }
+  __device__ Channel channel(int index) const { return Channel::load(epilogue, index); }
 };
 
 template <class Sum>
@@ -149,8 +157,8 @@ __device__ void finish_straight(const Epilogue& epilogue,
 
 // For tiles whose rows are channels. They yield few values for the weights that they read, so each
 // is stored on its own.
-template <class Sum, int kRowBlocks, int kColumnBlocks>
-__device__ void finish_swapped(const Epilogue& epilogue,
+template <class Terms, class Sum, int kRowBlocks, int kColumnBlocks>
+__device__ void finish_swapped(const Epilogue& epilogue, const Terms& terms,
                                const WarpSums<Sum, kRowBlocks, kColumnBlocks>& sums, int split) {
   constexpr int kRows = 2 * kRowBlocks, kColumns = 2 * kColumnBlocks;
   const auto for_each_inside = [&](auto visit) {
@@ -174,9 +182,9 @@ __device__ void finish_swapped(const Epilogue& epilogue,
   Channel channels[kRows];
   Token tokens[kColumns];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) channels[i] = Channel::load(epilogue, sums.row(i));
+  for (int i = 0; i < kRows; ++i) channels[i] = terms.channel(sums.row(i));
 #pragma unroll
-  for (int j = 0; j < kColumns; ++j) tokens[j] = Token::load(epilogue, sums.column(j));
+  for (int j = 0; j < kColumns; ++j) tokens[j] = terms.token(sums.column(j));
   for_each_inside([&](int i, int j) {
     store_element(epilogue, sums.column(j), sums.row(i),
                   dequantize(sums.at(i, j), tokens[j], channels[i]));
@@ -186,7 +194,7 @@ __device__ void finish_swapped(const Epilogue& epilogue,
 template <bool kSwapped, class Sums>
 __device__ void finish(const Epilogue& epilogue, const Sums& sums, int split) {
   if constexpr (kSwapped) {
-    finish_swapped(epilogue, sums, split);
+    finish_swapped(epilogue, GlobalTerms{epilogue}, sums, split);
   } else {
     finish_straight(epilogue, sums);
   }

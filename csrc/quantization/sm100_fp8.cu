@@ -7,7 +7,7 @@ void scaled_mm_fp8(Call& call, const Problem& problem) {
   using Narrow = Sm100Gemm<1, 16, true>;
   using Wide = Sm100Gemm<1, 64, true>;
   using Large = Sm100Gemm<2, 256>;  // The largest MMA. Two of its tiles fill tensor memory.
-  multiply<Narrow, Wide, Large>(call, problem);
+  multiply<Swapped<Narrow, Wide>, Large>(call, problem);
 }
 LLMKERN_OP(scaled_mm_fp8);
 

@@ -1,11 +1,16 @@
-// The tcgen05 kernel. One warp loads with TMA, one issues the MMAs into tensor memory, and four
-// finish a tile from there while the next is multiplied into another part of it.
+// The tcgen05 kernel: CUTLASS's own, with our epilogue in the place of its one. One warp loads with
+// TMA, one issues the MMAs into tensor memory, and four finish a tile from there while the next is
+// multiplied into another part of it.
 //
 // A block's tile has 128 rows. Row r is lane r of tensor memory, and a finishing warp can reach
 // only its own 32 lanes.
 #pragma once
 
-#include "tma_gemm.cuh"
+#include "tma_mainloop.cuh"
+
+#include <cutlass/gemm/kernel/gemm_universal_decl.h>
+#include <cutlass/epilogue/collective/detail.hpp>
+#include <cutlass/gemm/kernel/tile_scheduler.hpp>
 
 #include <cutlass/gemm/collective/builders/sm100_umma_builder.inl>
 #include <cutlass/gemm/collective/sm100_mma_warpspecialized.hpp>
@@ -14,7 +19,25 @@
 namespace llmkern::quantization {
 
 template <int kColumns, bool kSwapped>
-struct Sm100Epilogue : EpilogueInterface {
+struct Sm100Epilogue {
+  // What CUTLASS asks of any epilogue. Ours has no C to load and no workspace.
+  using ElementC = void;
+  using ElementD = void;
+  using StrideC = cute::Stride<int64_t, cute::_1, int64_t>;
+  using StrideD = StrideC;
+  using Arguments = Epilogue;
+  using Params = Epilogue;
+  struct SharedStorage {};
+
+  template <class Shape>
+  static Params to_underlying_arguments(const Shape&, const Arguments& arguments, void*) {
+    return arguments;
+  }
+  template <class Shape>
+  static size_t get_workspace_size(const Shape&, const Arguments&) {
+    return 0;
+  }
+
   // Reads 16 lanes by 16 columns, as two blocks in mma.sync's layout.
   using CopyOpT2R = cute::SM100_TMEM_LOAD_16dp256b2x;
   using EpilogueTile = Extents<128, std::min(kColumns, 128)>;  // What the registers hold at once.
@@ -64,26 +87,54 @@ struct Sm100Epilogue : EpilogueInterface {
   }
 };
 
-// With `kBlocks` of 2, a pair of SMs runs each MMA together, and each loads half of the columns.
-template <int kBlocks, int kColumns_, bool kSwapped_ = false>
+template <class Gemm>
+__global__ void __launch_bounds__(Gemm::Kernel::MaxThreadsPerBlock, 1)
+    sm100_gemm(const __grid_constant__ typename Gemm::Kernel::Params params) {
+  extern __shared__ __align__(128) char shared[];
+  typename Gemm::Kernel{}(params, shared);
+}
+
+// With `kClusterSize` of 2, a pair of SMs runs each MMA together, and each loads half of the
+// columns.
+template <int kClusterSize, int kColumns_, bool kSwapped_ = false>
 struct Sm100Gemm {
   using Sum = float;
   static constexpr int kRows = 128, kColumns = kColumns_;
   static constexpr bool kSwapped = kSwapped_;
+  static constexpr int kBlocks = 1;
   static constexpr double kLeastWaves = 0.25;  // Up to here, the wide tiles take one wave.
 
-  using Schedule = std::conditional_t<kBlocks == 2, cutlass::gemm::KernelTmaWarpSpecialized2SmSm100,
-                                      cutlass::gemm::KernelTmaWarpSpecialized1SmSm100>;
+  using Schedule =
+      std::conditional_t<kClusterSize == 2, cutlass::gemm::KernelTmaWarpSpecialized2SmSm100,
+                         cutlass::gemm::KernelTmaWarpSpecialized1SmSm100>;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<
       cute::Shape<int, int, int, int>,
       TmaMainloop<cutlass::arch::Sm100, cutlass::float_e4m3_t,
-                  Extents<kRows * kBlocks, kColumns, 128>, Extents<kBlocks, 1, 1>, Schedule>,
+                  Extents<kRows * kClusterSize, kColumns, 128>, Extents<kClusterSize, 1, 1>,
+                  Schedule, cutlass::gemm::collective::StageCountAutoCarveout</*barriers*/ 1024>>,
       cutlass::epilogue::collective::detail::Sm100TmaWarpSpecializedAdapter<
           Sm100Epilogue<kColumns, kSwapped>>>;
 
   static void launch(Call& call, const Operand& rows, const Operand& columns,
                      const Problem& problem) {
-    launch_tma_gemm<Sm100Gemm>(call, rows, columns, problem, /*band_tiles=*/1);
+    static_assert(Kernel::SharedStorageSize <= LLMKERN_SHARED_BYTES, "too much shared memory");
+#ifdef __CUDA_ARCH__
+    static_assert(Kernel::IsGdcEnabled, "the kernel would not wait for the one that it overlaps");
+#endif
+    typename Kernel::Arguments arguments;
+    arguments.problem_shape = {rows.rows, columns.rows, problem.depth, problem.splits};
+    arguments.mainloop =
+        mainloop_arguments<typename Kernel::CollectiveMainloop>(rows, columns, problem);
+    arguments.epilogue = problem.epilogue;
+    arguments.hw_info.device_id = call.device.index;
+    arguments.hw_info.sm_count = call.device.multiprocessors;
+    arguments.scheduler.max_swizzle_size = 1;
+
+    const typename Kernel::Params params = Kernel::to_underlying_arguments(arguments, nullptr);
+    Launch shape = {Kernel::get_grid_shape(params), Kernel::get_block_shape(),
+                    Kernel::SharedStorageSize, kClusterSize};
+    shape.overlap_previous = true;
+    call.launch<sm100_gemm<Sm100Gemm>>(shape, params);
   }
 };
 

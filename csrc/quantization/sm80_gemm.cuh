@@ -38,6 +38,7 @@ struct Sm80Gemm {
 
   static constexpr int kRows = Tile::kM, kColumns = Tile::kN;
   static constexpr bool kSwapped = kSwapped_;
+  static constexpr int kBlocks = 1;
   static constexpr int kThreads = 32 * Mainloop::WarpCount::kCount;
   // The largest tile is a little faster, but loses more than that to a last wave that is not full.
   static constexpr double kLeastWaves = kRows * kColumns > 128 * 128 ? 2 : 0.5;
@@ -62,7 +63,10 @@ struct Sm80Gemm {
   }
 
   __device__ static void run(const Params& params, SharedStorage& shared) {
-    const auto [row, column] = tile_origin(params);
+    const int2 tile =
+        tile_in_bands<kSwapped ? 1 : 8>(blockIdx.x, cutlass::ceil_div(params.rows.rows, kRows),
+                                        cutlass::ceil_div(params.columns.rows, kColumns));
+    const int row = tile.x * kRows, column = tile.y * kColumns;
     const int split = blockIdx.y;
     const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
 
@@ -93,17 +97,6 @@ struct Sm80Gemm {
     }
     finish<kSwapped>(params.epilogue, sums, split);
   }
-
-  // Blocks walk down a band of rows before they step right, so that those which run together cover
-  // a squarish patch and find each other's operands in L2.
-  __device__ static int2 tile_origin(const Params& params) {
-    constexpr int kBand = kSwapped ? 1 : 8;
-    const int row_tiles = cutlass::ceil_div(params.rows.rows, kRows);
-    const int band_tiles = kBand * cutlass::ceil_div(params.columns.rows, kColumns);
-    const int top = blockIdx.x / band_tiles * kBand, in_band = blockIdx.x % band_tiles;
-    const int height = min(kBand, row_tiles - top);
-    return {(top + in_band % height) * kRows, in_band / height * kColumns};
-  }
 };
 
 // The tiles, as rows x columns x K. Each fits the 99 KiB of sm86, sm89 and sm120.
@@ -115,6 +108,7 @@ struct Sm80Tiles {
   // Decode: many stages keep 32 KiB or more of weights in flight from each block.
   using Narrow = Gemm<GemmShape<64, 16, 128>, GemmShape<16, 16, 128>, 6, true>;
   using Wide = Gemm<GemmShape<64, 64, 128>, GemmShape<32, 32, 128>, 5, true>;
+  using Few = Swapped<Narrow, Wide>;
   // Prefill: 64x64 is the most that a warp's registers hold, and reads shared memory least.
   using Large = Gemm<GemmShape<128, 128, 64>, GemmShape<64, 64, 64>, 3>;
   using Largest = Gemm<GemmShape<128, 256, 64>, GemmShape<64, 64, 64>, 4>;

@@ -8,9 +8,9 @@ void scaled_mm_fp8(Call& call, const Problem& problem) {
   using Fast = Sm80Tiles<cutlass::float_e4m3_t, cutlass::arch::OpMultiplyAddFastAccum>;
   // Decode waits for memory, so it has nothing to gain from the fast mode.
   if (problem.fast_accumulation) {
-    multiply<Accurate::Narrow, Accurate::Wide, Fast::Largest, Fast::Large>(call, problem);
+    multiply<Accurate::Few, Fast::Largest, Fast::Large>(call, problem);
   } else {
-    multiply<Accurate::Narrow, Accurate::Wide, Accurate::LargeTwoSums>(call, problem);
+    multiply<Accurate::Few, Accurate::LargeTwoSums>(call, problem);
   }
 }
 LLMKERN_OP(scaled_mm_fp8);

@@ -93,4 +93,4 @@ def test_clusters_work_through_several_waves_of_large_products(place, dtype, fas
     if place.gpu:
         (launch,) = place.gpu.launches
         assert launch.cluster != (1, 1, 1)
-        assert ("FastAccum" in launch.kernel) == fast
+        assert (", true>" in launch.kernel) == fast

@@ -20,7 +20,8 @@ def launches(place, *shape, dtype=INT8, **options):
 def test_decode_with_few_channels_spreads_over_the_gpu(place, n, k):
     place.gpu.execute = False
     gemm, _ = launches(place, 8, n, k)
-    assert min(132 / 2, 7 * n / 64) <= math.prod(gemm.grid) <= 132
+    resident = 132 * (2 if place.sm == 90 else 1)
+    assert min(resident / 2, 7 * n / 64) <= math.prod(gemm.grid) <= resident
 
 
 @pytest.mark.places("sm80", "sm90")

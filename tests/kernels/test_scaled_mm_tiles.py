@@ -6,12 +6,8 @@ import pytest
 import torch
 
 import llmkern
-from llmkern.build.simulator import MESSAGES_FILE, build_for_simulator
-from llmkern.project import plan
-from llmkern.project.project import Project
-from llmkern.runtime.targets import Target
-from llmkern.sim import cudart
-from support import run
+from llmkern.sim.ptx.module import demangle
+from support.machine_code import Compiled
 from support.quantization import FP8, INT8, check_product, product
 
 int8_places = pytest.mark.places(
@@ -32,10 +28,14 @@ SHAPES = {
     "narrow": (13, 333, 1040),
     "narrow, split": (3, 61, 2112),
     "narrow, deep": (16, 270, 3088),
+    "middle": (29, 331, 1808),
     "wide": (37, 331, 1808),
     "wide, split": (50, 59, 2080),
     "wide, many tokens": (101, 70, 144),
     "large": (150, 268, 1040),
+    "large, one wave": (120, 400, 144),
+    "large, 192 channels": (140, 376, 1040),
+    "large, whole waves": (500, 512, 144),
     "largest, several waves": (263, 523, 336),
 }
 
@@ -64,7 +64,7 @@ def test_fp8_is_right_on_its_generations_tensor_cores(place, shape):
 
 
 @pytest.mark.places("sm89", "sm90", "gpu", full=["sm100", "sm120"], kernel="scaled_mm_fp8")
-@pytest.mark.parametrize("shape", ["large", "largest, several waves"])
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if "large" in shape])
 def test_fast_fp8_is_right(place, shape):
     check_tile(place, shape, FP8, use_fast_accum=True)
 
@@ -74,15 +74,8 @@ each_source = pytest.mark.parametrize(
 )
 
 
-def compiled(sm, dtype):
-    """The bytes of each kernel's stack, and the compilers' messages."""
-    project = Project.of_package("llmkern")
-    variant = plan.variant_for(project.matrix, Target(sm))
-    family = "scaled_mm_int8" if dtype == INT8 else "scaled_mm_fp8"
-    library = build_for_simulator(project, variant, family, cudart.SOURCE)
-    cuobjdump = project.toolchain(variant.cuda).nvcc.with_name("cuobjdump")
-    stacks = re.findall(r"STACK:(\d+)", run(cuobjdump, "-res-usage", library).stdout)
-    return list(map(int, stacks)), library.with_name(MESSAGES_FILE).read_text()
+def compiled(sm, dtype, cuda="cu129"):
+    return Compiled.of(f"{cuda}-sm{sm}", "scaled_mm_int8" if dtype == INT8 else "scaled_mm_fp8")
 
 
 @each_source
@@ -92,15 +85,30 @@ def test_these_shapes_reach_every_kernel_that_is_compiled(sm, dtype):
         for shape in SHAPES.values():
             for fast in (False, True):
                 llmkern.scaled_mm(**product(*shape, dtype), use_fast_accum=fast)
-    stacks, _ = compiled(sm, dtype)
-    assert len({launch.kernel for launch in gpu.launches}) == len(stacks)
+    names = re.findall(r"Function (\S+):", compiled(sm, dtype).cuobjdump("-res-usage"))
+    assert {launch.kernel for launch in gpu.launches} == set(map(demangle, names))
 
 
 @each_source
 def test_no_kernel_spills_or_has_its_wgmmas_serialised(sm, dtype):
-    stacks, messages = compiled(sm, dtype)
-    assert set(stacks) == {0}
-    assert "Performance Loss" not in messages
+    built = compiled(sm, dtype)
+    assert set(re.findall(r"STACK:(\d+)", built.cuobjdump("-res-usage"))) == {"0"}
+    assert "Performance Loss" not in built.messages
+
+
+@pytest.mark.parametrize("cuda", ["cu129", pytest.param("cu122", marks=pytest.mark.full)])
+def test_hoppers_large_kernels_start_with_the_registers_that_they_deal_out(cuda):
+    """If one started with fewer, its consumers would wait for theirs for ever."""
+    built = compiled(90, FP8, cuda)
+    at_launch = dict(re.findall(r"Function (\S+):\s+REG:(\d+)", built.cuobjdump("-res-usage")))
+    dealt = {
+        name: sorted(int(text.split()[-1], 16) for _, text in code if "USETMAXREG" in text)
+        for name, code in built.kernels().items()
+    }
+    assert any(dealt.values())
+    for name in filter(dealt.get, dealt):
+        producer, consumer = dealt[name]
+        assert producer + 2 * consumer <= 3 * int(at_launch[name]), name
 
 
 @pytest.mark.hardware

@@ -33,6 +33,12 @@ class Compiled:
     def messages(self):
         return self.library.with_name(MESSAGES_FILE).read_text()
 
+    def kernels(self):
+        """The instructions of each, by its mangled name."""
+        _, *parts = re.split(r"Function : (\S+)", self.cuobjdump("-sass"))
+        assert parts
+        return dict(zip(parts[::2], map(instructions, parts[1::2]), strict=True))
+
     def cuobjdump(self, *options):
         command = [self.tools / "cuobjdump", *options, self.library]
         return subprocess.check_output(command, env={"PATH": str(self.tools)}, text=True)

@@ -98,9 +98,12 @@ def quantize(dtype, per_token, device, multiprocessors):
 PRODUCTS = {
     "narrow": lambda count: (13, 333, 1040),
     "narrow-split": lambda count: (3, 61, 2112),
+    "middle": lambda count: (29, 331, 1808),
     "wide": lambda count: (37, 331, 1808),
     "one-wave": lambda count: (250, 64 * count - 20, 336),
+    "one-wave-of-192": lambda count: (250, 96 * count - 24, 1040),
     "several-waves": lambda count: (263, 256 * count + 11, 336),
+    "whole-waves": lambda count: (512, 128 * count, 336),
 }
 
 

@@ -4,7 +4,7 @@
 #include "llmkern/ptx/mbarrier.cuh"
 #include "llmkern/ptx/warpgroup.cuh"
 
-namespace llmkern::attention::fa3 {
+namespace llmkern {
 
 // Both sides number the items from 0 for the kernel's whole life. An item's number gives its slot
 // and the phase of that slot's two barriers, so there is no other state to keep in step.
@@ -49,4 +49,4 @@ struct Ring {
   }
 };
 
-}  // namespace llmkern::attention::fa3
+}  // namespace llmkern
