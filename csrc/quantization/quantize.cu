@@ -46,42 +46,52 @@ struct Job {
 
 // Maps a value x to x / scale + zero_point.
 struct Mapping {
-  float scale;
+  Scale scale;
   int zero_point;
-  float reciprocal = 1 / scale;
 
   __device__ static Mapping of(const Job& job, int row, Range range) {
     if (job.static_scales) {
-      return {job.static_scales[row * job.static_step],
+      return {{job.static_scales[row * job.static_step]},
               job.zero_points ? job.zero_points[row * job.zero_point_step] : 0};
     }
     if (job.zero_points) {
       // Halved, so that the sum cannot overflow.
       const float scale = fmaxf((range.below / 2 + range.above / 2) / 127.5f, FLT_MIN);
-      return {scale, __float2int_rn(range.below / scale - 128)};
+      return {{scale}, __float2int_rn(range.below / scale - 128)};
     }
     float reach = fmaxf(range.below, range.above);
     if (job.limit) reach = fminf(reach, *job.limit);
-    return {fmaxf(reach / (job.to_int8 ? 127 : Float8E4M3::kMax), FLT_MIN), 0};
+    return {{fmaxf(reach / (job.to_int8 ? 127 : Float8E4M3::kMax), FLT_MIN)}, 0};
   }
 
   // INT8 has no NaN, so its scale stands in.
   __device__ void save(const Job& job, int row, Range range) const {
-    job.scales[row] = job.to_int8 && range.spoilt ? kNan : scale;
+    job.scales[row] = job.to_int8 && range.spoilt ? kNan : scale.value;
     if (job.zero_points && !job.static_scales) job.zero_points[row] = zero_point;
   }
 
-  // x / scale in a third of a division's instructions. The product is off by a bit or so, which
-  // would break ties the wrong way, so it is corrected by its exact remainder.
-  __device__ float divide(float x) const {
-    const float product = x * reciprocal;
-    const float quotient = fmaf(fmaf(product, scale, -x), -reciprocal, product);
-    return isnan(quotient) ? product : quotient;  // An infinity has no remainder.
+  // Whether values of this range can take the plain conversions, which check nothing.
+  __device__ bool is_plain(const Job& job, Range range) const {
+    const float steps = fmaxf(range.below, range.above) * fabsf(scale.reciprocal);
+    return steps < (job.to_int8 ? 127.25f : 0x1p64f) && !range.spoilt && !zero_point &&
+           isfinite(scale.value);
+  }
+
+  // Floats from 2^23 up are integers, so adding one rounds, and leaves the result in the low byte.
+  __device__ uint32_t to_plain_int8(float4 values) const {
+    const auto word = [&](float x) { return __float_as_uint(scale.divide_finite(x) + 0x1.8p23f); };
+    return __byte_perm(__byte_perm(word(values.x), word(values.y), 0x40),
+                       __byte_perm(word(values.z), word(values.w), 0x40), 0x5410);
+  }
+
+  __device__ uint32_t to_plain_fp8(float4 values) const {
+    return Float8E4M3::pack(scale.divide_finite(values.x), scale.divide_finite(values.y),
+                            scale.divide_finite(values.z), scale.divide_finite(values.w));
   }
 
   __device__ uint32_t to_int8(float4 values) const {
     const auto byte = [&](float x) {
-      const int steps = __float2int_rn(divide(x));  // Saturates, and takes NaN to 0.
+      const int steps = __float2int_rn(scale.divide(x));  // Saturates, and takes NaN to 0.
       return (min(max(steps, -128 - zero_point), 127 - zero_point) + zero_point) & 0xFFu;
     };
     return byte(values.x) | byte(values.y) << 8 | byte(values.z) << 16 | byte(values.w) << 24;
@@ -89,7 +99,7 @@ struct Mapping {
 
   __device__ uint32_t to_fp8(float4 values) const {
     const auto scaled = [&](float x) {
-      const float steps = divide(x);
+      const float steps = scale.divide(x);
       return !isfinite(x) ? kNan : isnan(steps) ? 0 : steps;
     };
     return Float8E4M3::pack(scaled(values.x), scaled(values.y), scaled(values.z), scaled(values.w));
@@ -114,34 +124,22 @@ class Piece {
         runs_[run] = Values::load(from + column(run), job.columns - column(run));
       }
     }
+    own_ = measure();
   }
 
   // `range`, widened to this thread's values.
   __device__ Range widen(Range range) const {
-    float zero = 0;  // Unless a value is not finite.
-#pragma unroll
-    for (int i = 0; i < 2 * kRunsPerThread; ++i) {
-      const float4 values = quad(i / 2, i % 2);
-      for (float x : {values.x, values.y, values.z, values.w}) {
-        zero = fmaf(x, 0, zero);
-        x = fmaf(x, 0, x);  // Turns an infinity into NaN, which fmaxf passes over.
-        range = {fmaxf(range.below, -x), fmaxf(range.above, x), range.spoilt};
-      }
-    }
-    if (isnan(zero)) range.spoilt = 1;
-    return range;
+    return {fmaxf(range.below, own_.below), fmaxf(range.above, own_.above),
+            fmaxf(range.spoilt, own_.spoilt)};
   }
 
   __device__ void quantize(Mapping mapping) const {
-    uint8_t* to = job_.out + row_ * job_.out_stride;
-#pragma unroll
-    for (int run = 0; run < kRunsPerThread; ++run) {
-      if (column(run) >= job_.columns) return;
-      const float4 low = quad(run, 0), high = quad(run, 1);
-      using Bytes = Run<uint8_t, kRunSize>;
-      const Bytes bytes = job_.to_int8 ? Bytes{mapping.to_int8(low), mapping.to_int8(high)}
-                                       : Bytes{mapping.to_fp8(low), mapping.to_fp8(high)};
-      bytes.store(to + column(run), job_.columns - column(run));
+    if (!mapping.is_plain(job_, own_)) {
+      store([&](float4 x) { return job_.to_int8 ? mapping.to_int8(x) : mapping.to_fp8(x); });
+    } else if (job_.to_int8) {
+      store([&](float4 x) { return mapping.to_plain_int8(x); });
+    } else {
+      store([&](float4 x) { return mapping.to_plain_fp8(x); });
     }
   }
 
@@ -150,6 +148,44 @@ class Piece {
   using Values = Run<Bits, kRunSize>;
 
   __device__ int column(int run) const { return first_ + run * blockDim.x * kRunSize; }
+
+  __device__ Range measure() const {
+    if constexpr (!std::is_same_v<Element, float>) {
+      // Two at a time, which is enough unless some value is not finite.
+      uint32_t least = 0, most = 0;
+#pragma unroll
+      for (const Values& run : runs_) {
+#pragma unroll
+        for (uint32_t pair : run.words)
+          least = Element::min(least, pair), most = Element::max(most, pair);
+      }
+      const float2 low = Element::unpack(least), high = Element::unpack(most);
+      if (isfinite(low.x + low.y + high.x + high.y)) {
+        return {0 - fminf(low.x, low.y), fmaxf(high.x, high.y), 0};
+      }
+    }
+    Range range = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kRunsPerThread; ++i) {
+      const float4 values = quad(i / 2, i % 2);
+      for (float x : {values.x, values.y, values.z, values.w}) {
+        x = fmaf(x, 0, x);  // Turns an infinity into NaN, which fmaxf passes over.
+        range = {fmaxf(range.below, -x), fmaxf(range.above, x), isnan(x) ? 1 : range.spoilt};
+      }
+    }
+    return range;
+  }
+
+  template <class Convert>
+  __device__ void store(Convert convert) const {
+    uint8_t* to = job_.out + row_ * job_.out_stride;
+#pragma unroll
+    for (int run = 0; run < kRunsPerThread; ++run) {
+      if (column(run) >= job_.columns) return;
+      const Run<uint8_t, kRunSize> bytes = {convert(quad(run, 0)), convert(quad(run, 1))};
+      bytes.store(to + column(run), job_.columns - column(run));
+    }
+  }
 
   __device__ float4 quad(int run, int half) const {
     const uint32_t* words = runs_[run].words + half * sizeof(Bits);
@@ -165,6 +201,7 @@ class Piece {
   const Job& job_;
   int row_, first_;
   Values runs_[kRunsPerThread] = {};
+  Range own_;
 };
 
 // Gives every thread the range of the whole block. A kernel may call it once.
@@ -181,7 +218,7 @@ __device__ Range across_block(Range range) {
 
 // One block a row.
 template <class Element>
-__global__ void __launch_bounds__(kMostThreads) quantize_tokens(const Job job) {
+__global__ void __launch_bounds__(kMostThreads, 2) quantize_tokens(const Job job) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int row = blockIdx.x;

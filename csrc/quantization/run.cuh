@@ -24,10 +24,17 @@ struct alignas(sizeof(Bits) * kSize < 16 ? sizeof(Bits) * kSize : 16) Run {
   __device__ static Run load(const Bits* from, int count) {
     if (fits(from, count)) return load_whole(from);
     Run run = {};
-    if (count <= 0) return run;
+    using Half = Run<Bits, kSize / 2>;
+    if (count >= kSize && Half::fits(from, count)) {  // As in `store`.
+      const Half halves[] = {Half::load_whole(from), Half::load_whole(from + kSize / 2)};
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if (i < count) run.words[i / kPerWord] |= uint32_t{from[i]} << shift(i);
+      for (int i = 0; i < kWords; ++i)
+        run.words[i] = halves[i / Half::kWords].words[i % Half::kWords];
+    } else if (count > 0) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        if (i < count) run.words[i / kPerWord] |= uint32_t{from[i]} << shift(i);
+      }
     }
     return run;
   }

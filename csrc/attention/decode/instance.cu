@@ -7,6 +7,7 @@ namespace llmkern::attention::decode {
 namespace {
 
 constexpr int64_t kMostShares = 1024;
+constexpr int64_t kMostTableLines = 1024;
 constexpr int kMostMergeRows = 8;  // More would mostly be blocks that find nothing to do.
 
 template <class Config>
@@ -15,6 +16,9 @@ Plan plan_for(const Device& device, const Inputs& inputs, const Problem& problem
       std::clamp<int64_t>(inputs.max_seqlen_q, 1, std::min(problem.short_queries, problem.tokens));
   Plan plan{};
   plan.kv_heads = inputs.kv_heads();
+  const int64_t table_lines =
+      ceil_div((problem.batch - 1) * problem.block_table_stride + inputs.block_table.size(1), 32);
+  if (problem.block_table && table_lines <= kMostTableLines) plan.table_lines = table_lines;
   plan.rows = queries * problem.pack.value;
   plan.row_tiles = ceil_div(plan.rows, Config::kRows);
 
@@ -33,8 +37,10 @@ Plan plan_for(const Device& device, const Inputs& inputs, const Problem& problem
     plan.least_quota = 1;
   } else if (inputs.num_splits == 0) {
     // One wave of blocks, which then end together.
-    const int blocks =
+    int blocks =
         std::min(Config::kBlocks, blocks_that_fit(device.shared_bytes, Config::kSharedBytes));
+    // With few sequences, the third block's parts take longer to merge than it saves.
+    if (problem.batch <= 16 && Config::kRowBytes >= 256) blocks = std::min(blocks, 2);
     shares = std::min<int64_t>(
         device.multiprocessors * blocks / (int64_t{plan.kv_heads} * plan.row_tiles.value),
         ceil_div(problem.batch * (tiles + 1), plan.least_quota));

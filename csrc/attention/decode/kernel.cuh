@@ -6,7 +6,8 @@
 // rows, the warps form teams of 16 rows, and each team divides the keys.
 //
 // Shared memory is a ring of stages, each a tile of keys and one of values. The loop's first
-// barrier says that a stage has arrived, and its second that it may be refilled. The queries pass
+// barrier says that a stage has arrived, and its second that it may be refilled. A single team
+// needs neither, as each of its warps reads only what it has loaded. The queries pass
 // through the last stage before the loop, and the warps' results through all of them after it.
 #pragma once
 
@@ -213,9 +214,12 @@ __device__ __forceinline__ void attend(const Problem& problem, const Plan& plan,
 
   Accumulator<1, Config::kHeadDim> output = {};
   Softmax<1> softmax(work.logits.softmax_scale(), bad);
+  const bool alone = team.size == Config::kWarps;
+  const auto meet = [alone] { alone ? __syncwarp() : __syncthreads(); };
+  __syncthreads();
 #pragma unroll 1
   for (uint32_t turn = 0;; ++turn) {
-    __syncthreads();
+    meet();
     coming[kStages - 1] = ring.fill((turn + kStages - 1) % kStages);
     const KeyTile tile = coming[0];
     if (!mask.has(tile)) break;
@@ -223,7 +227,7 @@ __device__ __forceinline__ void attend(const Problem& problem, const Plan& plan,
     for (int i = 1; i < kStages; ++i) coming[i - 1] = coming[i];
 
     wait_for_copies<kStages - 1>();
-    __syncthreads();
+    meet();
     const int stage = turn % kStages;
 #pragma unroll 1
     for (int key = 16 * team.member; key < Config::kKeys; key += 16 * team.size) {
@@ -238,10 +242,19 @@ __device__ __forceinline__ void attend(const Problem& problem, const Plan& plan,
     }
   }
 
-  // Every tile that was loaded has been waited for, and the loop ended just after a barrier.
+  __syncthreads();  // Every tile that was loaded has been waited for.
   publish<Config>(softmax, output);
   __syncthreads();
   collect<Config>(problem, plan, work, team.size);
+}
+
+// A block's first keys wait for the lengths, and then for the block table. This has both on their
+// way from memory at once, and while the previous kernel ends.
+__device__ __forceinline__ void prefetch_indices(const Problem& problem, const Plan& plan) {
+  const int line = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
+  if (line < plan.table_lines) prefetch(problem.block_table + 32 * line);
+  if (problem.seqused_k && line < ceil_div(problem.batch, 32))
+    prefetch(problem.seqused_k + 32 * line);
 }
 
 template <class Config>
@@ -249,6 +262,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocks)
     decode_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
   static_assert(Config::kWorkAt + sizeof(Work<Config>) <= Config::kSharedBytes);
   auto& work = shared_object<Work<Config>>(dynamic_shared_address() + Config::kWorkAt);
+  prefetch_indices(problem, plan);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (warp_index() == 0) {

@@ -26,6 +26,7 @@ struct Plan {
   int rows;           // A sequence with more rows than this is never split.
   Divisor row_tiles;  // The blocks that divide a KV head's rows among them.
   int kv_heads;
+  int table_lines;  // Of 128 bytes in the block table, or 0 if it is too large to prefetch.
 
   Split* splits;  // One for each share. Null if nothing can be split.
 
@@ -59,9 +60,9 @@ class Share {
       return i < count ? measure(problem, plan, problem.sequence(first + i)).units : 0;
     };
 
-    int total = 0;
+    int units = units_at(lane_index()), total = units;
 #pragma unroll 1
-    for (int i = lane_index(); i < count; i += kWarpSize) total += units_at(i);
+    for (int i = lane_index() + kWarpSize; i < count; i += kWarpSize) total += units_at(i);
     total = sum_across(total);
     quota_ = max(ceil_div(total, plan.shares), plan.least_quota);
     unit_ = min(share * quota_, total);
@@ -73,10 +74,13 @@ class Share {
     index_ = first;
     start_ = 0;
 #pragma unroll 1
-    for (int passed = kWarpSize; unit_ < end_ && passed == kWarpSize; index_ += passed) {
-      const int ends = start_ + running_sum(units_at(index_ - first + lane_index()));
-      passed = __popc(__ballot_sync(kAllLanes, ends <= unit_));
+    while (unit_ < end_) {
+      const int ends = start_ + running_sum(units);
+      const int passed = __popc(__ballot_sync(kAllLanes, ends <= unit_));
       if (passed) start_ = __shfl_sync(kAllLanes, ends, passed - 1);
+      index_ += passed;
+      if (passed < kWarpSize) break;
+      units = units_at(index_ - first + lane_index());
     }
   }
 

@@ -80,19 +80,20 @@ __global__ void __launch_bounds__(kRowThreads)
   const int pairs = side == kValue ? 0 : rotation.pairs;
   VectorPair<kWidth> pair(item.index, pairs, rotation.interleaved, write.head_dim);
   Place place = {item.batch, item.token};
-  const bool placed = side == kQuery || write.locate(item.batch, item.token, place);
-  pair.load(write.sources[side], item.batch, item.token, head);
-  if (!placed) return;
+  const auto load = pair.load(write.sources[side], item.batch, item.token, head);
+  if (side != kQuery && !write.locate(item.batch, item.token, place)) return;
   if (pairs) {
     const int64_t first = write.length(item.batch);
     const bool advances = side == kKey || write.queries_advance;
     const bool fits = first + (advances ? write.tokens[side] : 1) <= rotation.positions;
-    rotation.turn(pair, item.index, fits ? first + (advances ? item.token : 0) : -1);
+    rotation.turn(pair, load, item.index, fits ? first + (advances ? item.token : 0) : -1);
+  } else {
+    load.arrive(pair.a, pair.b);
   }
 
   const Features& target = write.targets[side];
   if (target.dtype == Float8E4M3::kDtype) {
-    const float scale = write.scales[side].at(item.batch, head, 1);
+    const Scale scale = {write.scales[side].at(item.batch, head, 1)};
     store_fp8(target.at(place.page, place.slot, head, pair.first), pair.a, scale);
     store_fp8(target.at(place.page, place.slot, head, pair.second), pair.b, scale);
   } else {

@@ -11,6 +11,7 @@
 #include "csrc/attention/views.cuh"
 #include "llmkern/call.h"
 #include "llmkern/ptx/math.cuh"
+#include "llmkern/ptx/overlap.cuh"
 
 namespace llmkern::attention {
 
@@ -61,28 +62,42 @@ __device__ __forceinline__ uint4 pack(const Vector<8>& v) {
           Element::pack(v.x[4], v.x[5]), Element::pack(v.x[6], v.x[7])};
 }
 
-// Two at once, so that both loads are in flight together. They may be written to afterwards.
+// Two vectors on their way from memory. Nothing waits for them until `arrive`, so that other loads
+// can be in flight meanwhile. They may be written to afterwards.
 template <int kWidth>
-__device__ __forceinline__ void load_two(Dtype dtype, const char* first, const char* second,
-                                         Vector<kWidth>& a, Vector<kWidth>& b) {
-  if constexpr (kWidth == 1) {
-    a = {{load_float(first, dtype)}};
-    b = {{load_float(second, dtype)}};
-  } else if (dtype == Dtype::kFloat32) {
-    const auto load = [](const char* address) {
-      const float4 low = reinterpret_cast<const float4*>(address)[0];
-      const float4 high = reinterpret_cast<const float4*>(address)[1];
-      return Vector<8>{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    };
-    a = load(first);
-    b = load(second);
-  } else {
-    const uint4 x = *reinterpret_cast<const uint4*>(first);
-    const uint4 y = *reinterpret_cast<const uint4*>(second);
-    a = dtype == Half::kDtype ? unpack<Half>(x) : unpack<BFloat16>(x);
-    b = dtype == Half::kDtype ? unpack<Half>(y) : unpack<BFloat16>(y);
+class LoadOfTwo {
+ public:
+  __device__ __forceinline__ LoadOfTwo(Dtype dtype, const char* first, const char* second)
+      : dtype_(dtype), first_(first), second_(second) {
+    if (kWidth == 1 || dtype == Dtype::kFloat32) return;
+    x_ = *reinterpret_cast<const uint4*>(first);
+    y_ = *reinterpret_cast<const uint4*>(second);
   }
-}
+
+  __device__ __forceinline__ void arrive(Vector<kWidth>& a, Vector<kWidth>& b) const {
+    if constexpr (kWidth == 1) {
+      a = {{load_float(first_, dtype_)}};
+      b = {{load_float(second_, dtype_)}};
+    } else if (dtype_ == Dtype::kFloat32) {
+      const auto load = [](const char* address) {
+        const float4 low = reinterpret_cast<const float4*>(address)[0];
+        const float4 high = reinterpret_cast<const float4*>(address)[1];
+        return Vector<8>{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+      };
+      a = load(first_);
+      b = load(second_);
+    } else if (dtype_ == Dtype::kFloat16) {
+      a = unpack<Half>(x_), b = unpack<Half>(y_);
+    } else {
+      a = unpack<BFloat16>(x_), b = unpack<BFloat16>(y_);
+    }
+  }
+
+ private:
+  Dtype dtype_;
+  const char *first_, *second_;
+  uint4 x_ = {}, y_ = {};
+};
 
 // To fp16, bf16 or float32.
 template <int kWidth>
@@ -104,9 +119,9 @@ __device__ __forceinline__ void store(Dtype dtype, char* address, const Vector<k
 
 // Finite values saturate. An infinity becomes NaN, so that an overflow does not pass for 448.
 template <int kWidth>
-__device__ __forceinline__ void store_fp8(char* address, Vector<kWidth> v, float scale) {
+__device__ __forceinline__ void store_fp8(char* address, Vector<kWidth> v, Scale scale) {
 #pragma unroll
-  for (float& x : v.x) x = isfinite(x) ? x / scale : kNan;
+  for (float& x : v.x) x = isfinite(x) ? scale.divide(x) : kNan;
   if constexpr (kWidth == 1) {
     *reinterpret_cast<uint8_t*>(address) = Float8E4M3::pack(v.x[0], 0, 0, 0);
   } else {
@@ -129,16 +144,22 @@ class ItemGrid {
         per_token_(counted(heads * items * kRowThreads, "threads for 256 tokens") / kRowThreads),
         per_head_(items) {}
 
-  Launch launch() const { return {dim3(blocks_), dim3(kRowThreads)}; }
+  Launch launch() const {
+    Launch shape = {dim3(blocks_), dim3(kRowThreads)};
+    shape.overlap_previous = true;
+    return shape;
+  }
 
-  // False for a thread past the last item. Taking kRowThreads tokens at a time, which is
-  // `per_token_` blocks, keeps every index within 32 bits.
+  // Waits for the previous kernel. False for a thread past the last item. Taking kRowThreads tokens
+  // at a time, which is `per_token_` blocks, keeps every index within 32 bits.
   __device__ __forceinline__ bool find(Item& item) const {
     const int local = per_token_.remainder(blockIdx.x) * kRowThreads + threadIdx.x;
     const int row = per_token_.quotient(blockIdx.x) * kRowThreads + per_token_.quotient(local);
     const int within = per_token_.remainder(local);
     item = {tokens_.quotient(row), tokens_.remainder(row), per_head_.quotient(within),
             per_head_.remainder(within)};
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     return row < rows_;
   }
 

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kRowThreads)
   };
   float x = lse(prefix), y = lse(suffix);
   Vector<kWidth> a, b;
-  load_two(merged.output.dtype, features(prefix), features(suffix), a, b);
+  LoadOfTwo<kWidth>(merged.output.dtype, features(prefix), features(suffix)).arrive(a, b);
 
   // flash-attn 2 marks a row without keys with +inf. Such a row's output may hold anything.
   const bool has_a = fabsf(x) != kInfinity, has_b = fabsf(y) != kInfinity;

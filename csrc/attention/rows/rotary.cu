@@ -49,10 +49,10 @@ __global__ void __launch_bounds__(kRowThreads)
   if (!grid.find(item)) return;
   const Rotation& rotation = rotary.rotation;
   VectorPair<kWidth> pair(item.index, rotation.pairs, rotation.interleaved, rotary.features);
-  pair.load(rotary.x, item.batch, item.token, item.head);
+  const auto load = pair.load(rotary.x, item.batch, item.token, item.head);
   if (rotary.in_a_sequence(item.token)) {
     const int position = rotary.position(item.batch, item.token);
-    rotation.turn(pair, item.index, position);
+    rotation.turn(pair, load, item.index, position);
     if (position < 0 && item.index == 0) {  // In place, no thread holds the row's other features.
 #pragma unroll 1
       for (int feature = rotary.features; feature < rotary.head_dim; ++feature) {
@@ -60,6 +60,8 @@ __global__ void __launch_bounds__(kRowThreads)
         store<1>(rotary.out.dtype, address, {{kNan}});
       }
     }
+  } else {
+    load.arrive(pair.a, pair.b);
   }
   pair.store(rotary.out, item.batch, item.token, item.head);
 }

@@ -27,9 +27,10 @@ struct VectorPair {
     }
   }
 
-  __device__ __forceinline__ void load(const Features& source, int batch, int token, int head) {
-    load_two(source.dtype, source.at(batch, token, head, first),
-             source.at(batch, token, head, second), a, b);
+  __device__ __forceinline__ LoadOfTwo<kWidth> load(const Features& source, int batch, int token,
+                                                    int head) const {
+    return {source.dtype, source.at(batch, token, head, first),
+            source.at(batch, token, head, second)};
   }
 
   __device__ __forceinline__ void store(const Features& target, int batch, int token,
@@ -56,19 +57,23 @@ struct Rotation {
             backwards ? -1.0f : 1.0f};
   }
 
-  // Turns the row's `index`-th VectorPair. A position outside the tables makes it NaN.
+  // Turns the row's `index`-th VectorPair as it arrives. A position outside the tables makes it
+  // NaN.
   template <int kWidth>
-  __device__ __forceinline__ void turn(VectorPair<kWidth>& pair, int index,
-                                       int64_t position) const {
+  __device__ __forceinline__ void turn(VectorPair<kWidth>& pair, const LoadOfTwo<kWidth>& load,
+                                       int index, int64_t position) const {
     const int start = index * kWidth;
     if (position < 0 || position >= positions) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) pair.a.x[i] = pair.b.x[i] = kNan;
       return;
     }
-    if (start >= pairs) return;
+    if (start >= pairs) return load.arrive(pair.a, pair.b);
+    const LoadOfTwo<kWidth> angles(cos.dtype, cos.at(0, 0, position, start),
+                                   sin.at(0, 0, position, start));
     Vector<kWidth> c, s;
-    load_two(cos.dtype, cos.at(0, 0, position, start), sin.at(0, 0, position, start), c, s);
+    angles.arrive(c, s);
+    load.arrive(pair.a, pair.b);
 
     const auto turn_one = [&](float& x, float& y, int i) {
       const float sine = direction * s.x[i];

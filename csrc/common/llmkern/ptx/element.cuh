@@ -34,6 +34,16 @@ struct Half {
     return a;
   }
 
+  // These two pass a NaN on.
+  static __device__ __forceinline__ uint32_t min(uint32_t a, uint32_t b) {
+    asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static __device__ __forceinline__ uint32_t max(uint32_t a, uint32_t b) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+
   // All ones, which is a NaN in both 16-bit formats, in each half that is equal. Otherwise 0.
   static __device__ __forceinline__ uint32_t equal(uint32_t a, uint32_t b) {
     asm("set.eq.u32.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -59,6 +69,15 @@ struct BFloat16 {
 
   static __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+
+  static __device__ __forceinline__ uint32_t min(uint32_t a, uint32_t b) {
+    asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static __device__ __forceinline__ uint32_t max(uint32_t a, uint32_t b) {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
 };

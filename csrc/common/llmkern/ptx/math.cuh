@@ -31,4 +31,22 @@ __device__ __forceinline__ float fast_tanh(float x) {
   return x;
 }
 
+// Divides many values by one number, in a third of a division's instructions.
+struct Scale {
+  float value;
+  float reciprocal = 1 / value;
+
+  // The product is off by a bit or so, which would break ties the wrong way, so it is corrected by
+  // its exact remainder. That is NaN unless the scale and the product are finite.
+  __device__ __forceinline__ float divide_finite(float x) const {
+    const float product = x * reciprocal;
+    return fmaf(fmaf(product, value, -x), -reciprocal, product);
+  }
+
+  __device__ __forceinline__ float divide(float x) const {
+    const float quotient = divide_finite(x);
+    return isnan(quotient) ? x * reciprocal : quotient;
+  }
+};
+
 }  // namespace llmkern
