@@ -121,6 +121,7 @@ class Step:
             "--max-worker-restart=100",
             f"--override-ini=faulthandler_timeout={hang_seconds}",
             "--override-ini=faulthandler_exit_on_timeout=true",
+            "-Wdefault",  # That machine's torch may warn of things that ours does not.
             *("--verbose", "--tb=short", "-rfEs", "--durations=10"),
         )
         with tempfile.TemporaryDirectory() as lost:
