@@ -46,6 +46,11 @@ class Contender:
     late: bool = False  # It runs once every case has had its other contenders.
 
     @property
+    def turn(self) -> int:
+        """From 0 to 2. Every case gets its quick contenders before any gets one that compiles."""
+        return 2 if self.late else int(self.compiles)
+
+    @property
     def library(self) -> str:
         return self.name.partition("/")[0]
 

@@ -36,8 +36,8 @@ class Plan:
             admitted = filter(group.admits, case.contenders())
             by_case.setdefault(case, {}).update((c.name, c) for c in admitted)
         tasks = [
-            Task(case, tuple(c for c in named.values() if c.late == late), families.get(case, ()))
-            for late in (False, True)
+            Task(case, tuple(c for c in named.values() if c.turn == turn), families.get(case, ()))
+            for turn in range(3)
             for case, named in by_case.items()
         ]
         return [task for task in tasks if task.contenders]
