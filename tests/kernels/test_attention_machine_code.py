@@ -8,6 +8,7 @@ from llmkern.sim.ptx.module import demangle
 from support.machine_code import Compiled, instructions
 
 FAMILIES = {"fa2": "fa2_kernel", "paged_attention": "decode_kernel"}
+TRAINING = {"attention_backward": "backward_kernel", "fa2_extras": "fa2_kernel"}
 
 
 @pytest.fixture
@@ -31,7 +32,20 @@ def main_loop(sass):
 def kernels(cuobjdump, family):
     """For each attention kernel, by its mangled name, the bytes of its stack."""
     found = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", cuobjdump("-res-usage"))
-    return {name: int(stack) for name, stack in found if FAMILIES[family] in name}
+    return {name: int(stack) for name, stack in found if (FAMILIES | TRAINING)[family] in name}
+
+
+@pytest.mark.parametrize("family", TRAINING)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "cu129-sm80",
+        "cu129-sm90",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("cu129-sm120", "cu122-sm80")),
+    ],
+)
+def test_no_main_loop_of_training_spills(cuobjdump, family):
+    test_no_main_loop_spills(cuobjdump, family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

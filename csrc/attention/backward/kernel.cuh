@@ -114,13 +114,14 @@ __device__ __forceinline__ void hide(const Problem& problem, const Mask& mask,
 // Turns scores into P. The exchange gets P times the softcap's derivative.
 template <class Element, int kRowTiles, int kQueries>
 __device__ __forceinline__ void weigh(const Pass& pass, const Work& work,
-                                      Accumulator<kRowTiles, kQueries>& scores, Queries queries,
-                                      int key, uint32_t lse, Exchange exchange) {
+                                      Accumulator<kRowTiles, kQueries>& scores, int token, int key,
+                                      uint32_t lse, Exchange exchange) {
   const Problem& problem = pass.problem;
+  const bool cut = work.cuts<kQueries>(problem, token);
   if (__builtin_expect(work.logits.need_rewriting, 0)) {
-    rewrite<Element>(pass, work, scores, queries.token, key, exchange);
+    rewrite<Element>(pass, work, scores, token, key, exchange);
   }
-  if (__builtin_expect(queries.cut, 0)) hide(problem, work.mask, scores, queries.token, key);
+  if (__builtin_expect(cut, 0)) hide(problem, work.mask, scores, token, key);
 
   const float scale = work.logits.softmax_scale();
   for_fragments(scores, [&](float* x, int, int first) {
@@ -151,23 +152,28 @@ __device__ __forceinline__ void undo_softmax(Accumulator<kRowTiles, kQueries>& g
   });
 }
 
-// Stores the 16x16 operand at rows `row` and columns `16 * step` onwards.
-template <int kChunks>
-__device__ __forceinline__ void store_operand(SharedTile<kChunks> tile, int row, int step,
-                                              uint4 operand) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   tile.down(row, step)),
-               "r"(operand.x), "r"(operand.y), "r"(operand.z), "r"(operand.w)
-               : "memory");
-#else
-  const uint32_t matrices[] = {operand.x, operand.y, operand.z, operand.w};
+// In 16 bits, for a product to read.
+template <class Element, int kRowTiles, int kColumns>
+__device__ __forceinline__ void store_operands(SharedTile<kColumns / 8> tile,
+                                               const Accumulator<kRowTiles, kColumns>& numbers) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t chunk = tile.address(row + i % 2 * 8, lane_index() / 4, 2 * step + i / 2, 0);
-    store_shared(chunk + lane_index() % 4 * 4, matrices[i]);
-  }
+  for (int i = 0; i < kRowTiles * kColumns / 16; ++i) {
+    const int row = i % kRowTiles * 16, step = i / kRowTiles;
+    const uint4 operand = numbers.template operand<Element>(row / 16, step);
+#if __CUDA_ARCH__ >= 900
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     tile.down(row, step)),
+                 "r"(operand.x), "r"(operand.y), "r"(operand.z), "r"(operand.w)
+                 : "memory");
+#else
+    const uint32_t matrices[] = {operand.x, operand.y, operand.z, operand.w};
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const uint32_t chunk = tile.address(row + m % 2 * 8, lane_index() / 4, 2 * step + m / 2, 0);
+      store_shared(chunk + lane_index() % 4 * 4, matrices[m]);
+    }
 #endif
+  }
 }
 
 // Adds four registers of each lane to a fragment in global memory. `own` is where its first lies.
@@ -257,10 +263,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   };
 
   // Weighers load Q and the lse, and their partners dO and delta.
-  const auto load_async = [&](Queries queries, int stage) {
+  const auto load_async = [&](int first_token, int stage) {
     const Tile target = queries_of(stage, side);
-    const uint32_t token = queries.token + pair * kLoadedRows;
-    const uint32_t count = work.has(queries) ? sequence.queries : 0;
+    const uint32_t token = first_token + pair * kLoadedRows;
+    const uint32_t count = work.has(first_token) ? sequence.queries : 0;
     const Work::Source source = work.sources[side];
     const KeyRows rows = {source.first + token * source.stride, source.stride, token, count};
 #pragma unroll
@@ -292,10 +298,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
     // The tiles of queries that are loading or loaded, of which the first is being multiplied.
     const auto seek = [&](int token) { return work.seek<kQueries, kKeys>(problem, token, key); };
-    Queries queue[kStages];
+    int queue[kStages];
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      queue[i] = seek(i ? queue[0].token + kQueries : work.bounds[0] / kQueries * kQueries);
+      queue[i] = seek(i ? queue[0] + kQueries : work.bounds[0] / kQueries * kQueries);
       load_async(queue[i], i);
     }
     wait_for_copies<kStages>();
@@ -314,37 +320,30 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
     Accumulator<kRowTiles, Config::kHeadDim> gradient = {};  // dV or dK.
     for (int stage = 0; work.has(queue[0]); stage ^= kStages - 1) {
-      const Queries queries = queue[0];
+      const int token = queue[0];
       wait_for_copies<kStages - 1>();
       __syncthreads();
       const uint32_t terms = queries_of(stage, side).base + Config::kQueryBytes;
       auto scores =
           multiply_keys<Element, Element, kRowTiles, kQueries>(own_key, queries_of(stage, side));
       if (weighs) {
-        weigh<Element>(pass, work, scores, queries, key + warp_key, terms, exchange);
+        weigh<Element>(pass, work, scores, token, key + warp_key, terms, exchange);
         weighed.arrive();
       }
       if (__builtin_expect(pass.extras.dropout.seed != nullptr, 0)) {
-        pass.extras.dropout.apply<true>(problem, tile, scores, queries.token, key + warp_key);
+        pass.extras.dropout.apply<true>(problem, tile, scores, token, key + warp_key);
       }
       if (!weighs) {
         weighed.arrive_and_wait();
         undo_softmax(scores, terms, exchange);
         __syncwarp();
-      }
-
-#pragma unroll
-      for (int i = 0; i < kRowTiles * kQueries / 16; ++i) {
-        const int row_tile = i % kRowTiles, step = i / kRowTiles;
-        const uint4 operand = scores.template operand<Element>(row_tile, step);
-        if (!weighs)
-          store_operand(SharedTile<kQueries / 8>{exchange.base}, 16 * row_tile, step, operand);
+        store_operands<Element>(SharedTile<kQueries / 8>{exchange.base}, scores);
       }
       add_values<Element, Element>(gradient, scores, queries_of(stage, 1 - side));
-      const Queries next = seek(queue[kStages - 1].token + kQueries);
+      const int next = seek(queue[kStages - 1] + kQueries);
       __syncthreads();
       load_async(next, stage);
-      add_to_dq<Config>(work.dq_sums + int64_t{queries.token} * Config::kHeadDim, shared, warp);
+      add_to_dq<Config>(work.dq_sums + int64_t{token} * Config::kHeadDim, shared, warp);
       queue[0] = queue[kStages - 1];
       queue[kStages - 1] = next;
     }

@@ -20,11 +20,6 @@ __device__ __forceinline__ int first_that(int count, Predicate holds) {
   return begin;
 }
 
-struct Queries {
-  int token;  // The first of the tile.
-  bool cut;   // Whether some of them must not see some of the keys.
-};
-
 // It is kept in shared memory, as registers are all taken.
 struct alignas(16) Work {
   Mask mask;  // Its tile is the whole sequence, for one head. So a row is a token.
@@ -76,27 +71,31 @@ struct alignas(16) Work {
     if (lane_index() == 0) bounds[which] = bound;
   }
 
-  __device__ __forceinline__ bool has(Queries queries) const { return queries.token < bounds[3]; }
+  // A tile of queries goes by its first token.
+  __device__ __forceinline__ bool has(int token) const { return token < bounds[3]; }
 
-  // The first tile from `token` on that sees some of the keys. The whole warp must call it.
+  // The first tile from `token` on that a block mask leaves. The whole warp must call it.
   template <int kQueries, int kKeys>
-  __device__ __forceinline__ Queries seek(const Problem& problem, int token, int key) const {
-    bool cut = false;
+  __device__ __forceinline__ int seek(const Problem& problem, int token, int key) const {
     if (__builtin_expect(problem.block_mask.data != nullptr, 0)) {
       constexpr uint32_t kRuns = (1 << ceil_div(kKeys, kMaskRunKeys)) - 1;
       Mask part = mask;
       part.rows = kQueries;
 #pragma unroll 1
-      for (; token < bounds[3]; token += kQueries) {
+      for (; has(token); token += kQueries) {
         part.tile.first_row = token;
-        const Survey runs = part.survey(problem, key);
-        cut = ~runs.whole & kRuns;
-        if (runs.wanted & kRuns) break;
+        if (part.survey(problem, key).wanted & kRuns) break;
       }
     }
-    // Rows past the sequence's end need no mask: their lse gives them no weight.
+    return token;
+  }
+
+  // Whether some query of the tile may have to be kept from some of the keys. Rows past the
+  // sequence's end need not: their lse gives them no weight.
+  template <int kQueries>
+  __device__ __forceinline__ bool cuts(const Problem& problem, int token) const {
     const int end = min(token + kQueries, mask.rows);
-    return {token, static_cast<bool>(cut | (token < bounds[1]) | (end > bounds[2]))};
+    return (problem.block_mask.data != nullptr) | (token < bounds[1]) | (end > bounds[2]);
   }
 };
 
