@@ -8,6 +8,9 @@ namespace llmkern::attention::backward {
 
 inline constexpr int kRowThreads = 4 * kSlotRows;
 
+// Tokens outside every sequence come as sequences without keys, whose index is not their own.
+__device__ __forceinline__ bool has_slot(const QueryTile& tile) { return tile.sequence.keys > 0; }
+
 __device__ __forceinline__ int64_t slot_of(const Pass& pass, const QueryTile& tile) {
   return pass.first_slot(tile.sequence, tile.first_head) + tile.first_row / kSlotRows;
 }
@@ -19,7 +22,7 @@ __global__ void __launch_bounds__(kRowThreads)
                    const __grid_constant__ Schedule<kSlotRows> schedule) {
   const Problem& problem = pass.problem;
   QueryTile tile;
-  if (!schedule.find(problem, blockIdx.x, tile)) return;
+  if (!schedule.find(problem, blockIdx.x, tile) || !has_slot(tile)) return;
   const int64_t slot = slot_of(pass, tile);
   const int row = threadIdx.x / 4;
   const auto of_row = [&](const Rows& rows) { return tile.address(problem, rows, row); };
@@ -83,13 +86,14 @@ __global__ void __launch_bounds__(kRowThreads)
   if (sequence.bad && tile.first_row == 0) spoil_keys(pass, sequence.index, tile.first_head);
 
   const float factor = sequence.bad ? kNan : problem.scale * pass.extras.dropout.gain;
+  const int copies = has_slot(tile) ? pass.copies : 0;
   const int quad = threadIdx.x % 8, row_tile = threadIdx.x / 64;
 #pragma unroll 1
   for (int chunk = threadIdx.x / 8 % 8; chunk < problem.head_dim / 8; chunk += 8) {
     const int fragment = row_tile * pass.slot_floats / 4 + chunk * kFragmentFloats;
     float sums[4][4] = {};  // By lane and register.
 #pragma unroll 1
-    for (int copy = 0; copy < pass.copies; ++copy) {
+    for (int copy = 0; copy < copies; ++copy) {
       const float* first = static_cast<const float*>(__builtin_assume_aligned(
           pass.sums_of(copy, slot_of(pass, tile)) + fragment + in_fragment(4 * quad, 0), 16));
 #pragma unroll
