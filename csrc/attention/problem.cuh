@@ -33,6 +33,11 @@ struct BlockMask {
   int64_t batch_stride, head_stride, row_stride, column_stride;
   uint32_t rows, columns;
   Divisor size;  // Tokens along each side of a block: a multiple of 64.
+
+  __device__ __forceinline__ bool covers(int queries, int keys) const {
+    return !data || (int64_t{rows} * size.value >= max(queries, keys) &&
+                     int64_t{columns} * size.value >= keys);
+  }
 };
 
 struct Problem {
@@ -112,6 +117,7 @@ struct Problem {
       sequence.first_key.page = cache_batch_idx ? __ldg(cache_batch_idx + index) : index;
       sequence.bad |= !block_table && keys > 0 && !holds(sequence.first_key);
     }
+    sequence.bad |= !block_mask.covers(sequence.queries, keys);
     sequence.first_key.slot = start;
     sequence.keys = sequence.bad ? 0 : keys;
     return sequence;

@@ -114,7 +114,7 @@ def test_a_row_of_padding_may_append_its_way_to_a_length_of_zero(place, backend)
     assert caches.count_nonzero() == 2 * 64
 
 
-@on_backends(None, places=("cpu",))
+@on_backends("fa2", "fa3", "decode")
 @pytest.mark.parametrize("blocks", [(1, 2), (2, 1)], ids=["rows", "columns"])
 def test_a_sequence_that_outgrows_its_block_mask(place, backend, blocks):
     function, arguments = Data(Case((2, 2), (64, 65), "paged", options={"backend": backend})).call()

@@ -37,6 +37,23 @@ def test_in_an_fp8_cache(place, backend, dtype, code):
     torch.testing.assert_close((out, lse), (good, good_lse), equal_nan=True)
 
 
+@on_backends("fa2", "decode")
+@pytest.mark.parametrize(("dim", "queries"), [(64, 5), (128, 70), (256, 23), (48, 9)])
+@pytest.mark.parametrize("mask", [{"causal": True}, {"window": (3, 1)}, {"sparse": 64}], ids=str)
+def test_an_fp8_value_stays_out_of_the_queries_that_do_not_see_it(
+    place, backend, dim, queries, mask
+):
+    dtype = torch.bfloat16 if dim == 128 else torch.float16
+    options = {"dim": dim, "dtype": dtype, "fp8": True, "options": {"backend": backend}}
+    data = Data(Case((queries,), (130,), "paged", heads=3, **options, **mask))
+    good, good_lse = data.run(place.device)
+    for key, feature in (128, dim - 3), (125, 18), (70, 1):
+        data.v[0].view(torch.uint8)[key, 0, feature] = 0xFF
+        good[data.visible(0)[:, :, key].T, feature] = nan
+    assert 0 < good[..., dim - 3].isnan().sum() < 3 * queries
+    torch.testing.assert_close(data.run(place.device), (good, good_lse), equal_nan=True)
+
+
 @every_value
 def test_on_its_way_into_an_fp8_cache(place, value):
     k, v = torch.ones(2, 32, 1, 64, dtype=torch.half)

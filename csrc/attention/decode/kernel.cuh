@@ -15,6 +15,7 @@
 #include "csrc/attention/decode/shares.cuh"
 #include "csrc/attention/decode/tiles.h"
 #include "csrc/attention/logits.cuh"
+#include "csrc/attention/nan_values.cuh"
 #include "csrc/attention/products.cuh"
 #include "llmkern/ptx/overlap.cuh"
 
@@ -229,6 +230,14 @@ __device__ __forceinline__ void attend(const Problem& problem, const Plan& plan,
     wait_for_copies<kStages - 1>();
     meet();
     const int stage = turn % kStages;
+    if constexpr (Cache::kBytes == 1) {
+      // One token's rows all see the same keys, unless a block mask tells its heads apart.
+      if (__builtin_expect(tile.cut && (sequence.queries > 1 || problem.block_mask.data), 0)) {
+        __syncthreads();
+        confine_nan<Config::kThreads, Config::kKeys>(problem, mask, ring.values(stage), tile.key,
+                                                     team.first_row, output);
+      }
+    }
 #pragma unroll 1
     for (int key = 16 * team.member; key < Config::kKeys; key += 16 * team.size) {
       auto scores = multiply_keys<Element, Cache, 1, 16>(query, ring.keys(stage).from(key));

@@ -12,6 +12,7 @@
 
 #include "csrc/attention/fa2/tiles.h"
 #include "csrc/attention/logits.cuh"
+#include "csrc/attention/nan_values.cuh"
 #include "csrc/attention/products.cuh"
 #include "csrc/attention/schedule.cuh"
 #include "csrc/attention/softmax.cuh"
@@ -179,7 +180,12 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
     if (__builtin_expect(rewrite, 0))
       work.logits.rewrite(problem, mask.tile, scores, warp_row, tile.key);
     if constexpr (kExtras) extras.bias.template add<Element>(mask.tile, scores, warp_row, tile.key);
-    if (__builtin_expect(tile.cut, 0)) mask.apply(problem, scores, warp_row, tile.key);
+    if (__builtin_expect(tile.cut, 0)) {
+      mask.apply(problem, scores, warp_row, tile.key);
+      if constexpr (Config::kWidens) {
+        confine_nan<kThreads, kKeys>(problem, mask, values.tile, tile.key, warp_row, output);
+      }
+    }
     softmax.update(scores, [&](int r, float factor) { output.scale_row(r, factor); });
     if constexpr (kExtras) extras.dropout.apply(problem, mask.tile, scores, warp_row, tile.key);
     add_values<Element, Element>(output, scores, values.tile);
