@@ -9,6 +9,7 @@ from llmkern.project.project import Project
 from support import REPOSITORY
 
 FAMILIES = Project.at(REPOSITORY).matrix.kernels
+FORWARD_PASSES = {"attention_backward": ["fa2"]}
 
 
 def on_its_oldest_gpu(name):
@@ -23,7 +24,7 @@ def test_each_family_passes_its_check_and_is_what_the_check_runs(family, monkeyp
     monkeypatch.setattr(kernels, "send", lambda name, *rest: called.add(name) or send(name, *rest))
     with llmkern.sim.device(on_its_oldest_gpu(family)) as gpu:
         CHECKS[family]("cpu")
-    assert called == {family}
+    assert called == {family, *FORWARD_PASSES.get(family, ())}
     assert gpu.launches
 
 

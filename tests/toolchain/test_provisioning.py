@@ -162,6 +162,7 @@ def test_certificate_settings_are_honoured(project, certificate, monkeypatch, va
     named = certificate
     if file_text:
         (named := certificate.with_name("settings")).write_text(file_text.format(certificate))
+    monkeypatch.delenv("PIP_CERT", raising=False)  # As in pip, it would overrule the file.
     monkeypatch.setenv(variable, str(named))
     assert provision(project).nvcc.read_bytes() == b"genuine"
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from llmkern.bench.attention.batch import PAGE, Batch, integers, starts
-from llmkern.bench.case import Call, Contender, first
+from llmkern.bench.case import OURS, Call, Contender, first
 
 TORCH_FA2 = "torch-flash"
 _FLASH_ATTN = {
@@ -132,7 +132,7 @@ def torch_varlen_twice(batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Call:
 
 def flash_attn(batch: Batch, q: Tensor, k: Tensor, v: Tensor, *, module: str) -> Call:
     library = import_module(module)
-    if library.flash_attn_func.__module__.startswith("llmkern."):
+    if library.flash_attn_func.__module__.partition(".")[0] == OURS != module:
         raise NotImplementedError("It is llmkern's own stand-in.")
     _refuse_masks(batch, takes_window=True)
     options = {"causal": batch.masks_ahead, "window_size": batch.window_size}
