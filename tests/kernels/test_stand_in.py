@@ -132,6 +132,13 @@ def test_the_rotary_module_turns_q_and_k_in_place_and_has_a_gradient(place, layo
     close((turned[0], x[0], x.grad), (expected, expected, before.grad))
 
 
+def test_turning_what_the_backward_pass_needs_is_an_error(place):
+    module = import_module("flash_attn.layers.rotary").RotaryEmbedding(32, device=place.device)
+    turned = module(randn(place, 1, 4, 96).sigmoid().view(1, 4, 3, 1, 32))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        turned.sum().backward()
+
+
 def test_the_conjugate_turns_packed_tokens_back(place):
     apply_rotary = import_module("flash_attn.ops.triton.rotary").apply_rotary
     tables = [each.to(place.device) for each in rotary.tables(9, 16, torch.float32)]

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from llmkern.ops import checks, gradients, rotary
 
@@ -118,12 +119,21 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, turn: Callable[[Tensor, bool], Tensor]) -> Tensor:
         ctx.turn = turn
-        turn(x if x._base is None else x.data, False)
+        # Where it can be told of the write, autograd raises if another op has kept the old values.
+        turn(x.data if _is_sealed(x) else x, False)
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, *douts: Tensor) -> Any:
         return ctx.turn(douts[0].clone(memory_format=torch.contiguous_format), True), None
+
+
+def _is_sealed(x: Tensor) -> bool:
+    """Whether it is a view that autograd would refuse to use again after a write."""
+    if x._base is None:
+        return False
+    autograd: Any = torch._C._autograd
+    return is_compiling() or autograd._get_creation_meta(x) != autograd.CreationMeta.DEFAULT
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
