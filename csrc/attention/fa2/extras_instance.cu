@@ -4,10 +4,16 @@
 
 namespace llmkern::attention::fa2 {
 
-// Narrow tiles, of which so few share a multiprocessor that the extras find registers.
-template <class Element, int kHeadDim>
-struct ExtrasConfig : Config<Element, Element, kHeadDim, false> {
-  static constexpr int kResidentBlocks = kHeadDim <= 64 ? 3 : 2;
+// Narrow tiles, of which so few share a multiprocessor that the extras find registers. The largest
+// heads also leave half of their queries in shared memory.
+template <class Element, int kHeadDim, class Plain = Config<Element, Element, kHeadDim, false>>
+struct ExtrasConfig : Plain {
+  static constexpr int kResidentBlocks = 2;
+  static constexpr int kHeldSteps = std::min(Plain::kHeldSteps, 8);
+  static constexpr bool kQueriesInRegisters = kHeldSteps == kHeadDim / 16;
+  static constexpr int kQueriesAt = Plain::kValuesAt + (kQueriesInRegisters ? 0 : Plain::kKeyBytes);
+  static constexpr int kWorkAt = kQueriesAt + Plain::kRows * kHeadDim * Element::kBytes;
+  static constexpr int kSharedBytes = kWorkAt + 128;
 };
 
 template <class Config>
