@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -103,3 +104,11 @@ def test_what_cannot_be_built_is_refused_before_compiling(sample, fault, cause):
     )
     assert cause in refused.stderr
     assert "Compiling" not in refused.stderr
+
+
+def test_another_python_compiles_only_the_file_that_includes_its_headers(sample):
+    project = sample("torch_ext")
+    edit(project / "csrc/scale.cu", "scale", f"scale_{os.urandom(4).hex()}")
+    edit(project / "csrc/module.cpp", "thrown", os.urandom(4).hex())
+    reports = re.findall(r"ccache had (\d) of 3", build(project, "--python", "3.12").stderr)
+    assert reports[1:] == ["2"]

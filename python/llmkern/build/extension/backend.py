@@ -38,7 +38,7 @@ class Backend:
         recipe, torch, bare = self.recipe, self.space.build.torch, self.python
         required = [*(recipe.build_requires or ["setuptools", "wheel"]), *self.options.requires]
         required += (need for quirk in self.quirks for need in quirk.requires)
-        self.python = requirements.environment(bare, required, torch)
+        self.python = self.space.adopt(requirements.environment(bare, required, torch))
         try:
             hooks = self._hooks(f"Reading {recipe}", self._variables())
             asked = hooks.get_requires_for_build_wheel(self.options.settings)
@@ -48,7 +48,8 @@ class Backend:
                 fix="Give the build the package that has it, with --with.",
             ) from None
         if set(asked) - set(required):
-            self.python = requirements.environment(bare, [*required, *asked], torch)
+            required += asked
+            self.python = self.space.adopt(requirements.environment(bare, required, torch))
         if self.space.survey.exists():
             self._check(**json.loads(self.space.survey.read_bytes()))
 

@@ -3,6 +3,7 @@
     source/   the project's copy          cuda/   CUDA_HOME, as NVIDIA's installer arranges it
     bin/      gcc, g++, nvidia-smi, ...   site/   torch, and our sitecustomize
     include/  Python's headers            tmp/    TMPDIR
+    environment/  the build's requirements
 
 Seen from the source, every path is the same for each Python and on each machine, so ccache hits.
 """
@@ -75,6 +76,12 @@ class Workspace:
     @property
     def cuda_home(self) -> Path:
         return self.folder / "cuda"
+
+    def adopt(self, python: Path) -> Path:
+        """Link the environment of `python` in, since its folder gets into compilers' flags."""
+        (link := self.folder / "environment").unlink(missing_ok=True)
+        link.symlink_to(python.parents[1])
+        return link / "bin" / python.name
 
     def variables(self, recipe: Recipe, python: Path) -> dict[str, str]:
         """The environment of the backend, which runs in `python`."""
