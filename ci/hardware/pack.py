@@ -17,6 +17,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parents[1]
 COPIED = "tests/support", "tests/kernels", "tests/bench", "benchmarks"
+NEED_A_NETWORK = ("test_flash_attn_suite.py",)
 TEST_TOOLS = "hypothesis", "pytest>=9", "pytest-xdist"
 ON_THE_MACHINE = "torch", "numpy"
 
@@ -71,7 +72,7 @@ def install(wheel: Path, python: str, site: Path) -> None:
 
 def write_folder(folder: Path, site: Path, python: str) -> None:
     for name in COPIED:
-        left_out = shutil.ignore_patterns("__pycache__", "results")
+        left_out = shutil.ignore_patterns("__pycache__", "results", *NEED_A_NETWORK)
         shutil.copytree(REPOSITORY / name, folder / name, ignore=left_out)
     for name in "pyproject.toml", "tests/conftest.py":
         shutil.copy(REPOSITORY / name, folder / name)
