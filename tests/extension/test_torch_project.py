@@ -6,6 +6,7 @@ import re
 import shutil
 import zipfile
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -50,9 +51,10 @@ def test_it_is_built_for_the_gpu_asked_for_and_loads(sample):
     assert sorted(project.rglob("*")) == files
 
     assert "ccache had 3 of 3 objects" in build(project).stderr
-    edit(project / "csrc/module.cpp", "thrown in", "raised by")
+    words = f"raised as {uuid4()} by"  # No earlier run has left this in ccache.
+    edit(project / "csrc/module.cpp", "thrown in", words)
     assert "ccache had 2 of 3 objects" in build(project).stderr
-    assert describe(project) == "sm86, raised by torch"
+    assert describe(project) == f"sm86, {words} torch"
 
 
 def test_a_header_that_newly_comes_first_is_used(sample):

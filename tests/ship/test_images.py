@@ -74,7 +74,7 @@ def test_the_runtime_image_comes_back_from_a_registry_and_loads_its_variant(
     assert_holds_no_secret(image)
 
     history = docker("history", "--human=false", "--format={{.Size}}", image)
-    ours, torch, *_ = (size for size in map(int, history.split()) if size)
+    _notices, ours, torch, *_ = (size for size in map(int, history.split()) if size)
     assert ours < 100e6 < torch
 
 
