@@ -15,13 +15,16 @@ struct Tile {
   int held_features;  // Of the keys and values, in registers. The rest are read for every tile.
 };
 
+// At head size 128, the ptxas of CUDA 12.2 spills with more on sm80.
+inline constexpr int kQueries128 = CUDART_VERSION < 12030 && LLMKERN_SM < 90 ? 32 : 64;
+
 // For each head size, the fastest come first. The last fits the 99 KiB of sm86, sm89 and sm120.
 inline constexpr Tile kTiles[] = {
-    {64, 4, 64, 2, 64},                                          //
-    {96, 4, 64, 2, 0},  {96, 2, 64, 2, 0},                       //
-    {128, 4, 64, 2, 0}, {128, 4, 32, 1, 0},                      //
-    {192, 4, 64, 2, 0}, {192, 4, 32, 1, 0},                      //
-    {256, 4, 64, 2, 0}, {256, 4, 64, 1, 0}, {256, 2, 32, 1, 0},  //
+    {64, 4, 64, 2, 64},                                                   //
+    {96, 4, 64, 2, 0},           {96, 2, 64, 2, 0},                       //
+    {128, 4, kQueries128, 2, 0}, {128, 4, 32, 1, 0},                      //
+    {192, 4, 64, 2, 0},          {192, 4, 32, 1, 0},                      //
+    {256, 4, 64, 2, 0},          {256, 4, 64, 1, 0}, {256, 2, 32, 1, 0},  //
 };
 
 template <class ElementType, int kTileIndex>
