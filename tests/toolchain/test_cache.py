@@ -59,8 +59,8 @@ def test_a_machine_with_an_empty_cache_in_another_place_takes_objects_from_redis
     build = "build", "--cuda", "12.2", "--arch", "sm80", "--out", tmp_path
     shared = {"cwd": SAMPLE, "CCACHE_REMOTE_STORAGE": redis}
     first = run_llmkern(*build, CCACHE_DIR=tmp_path / "ccache", **shared)
-    assert "ccache had 0 of 4 objects" in first.stderr
+    assert "ccache had 0 of 5 objects" in first.stderr
     second = run_llmkern(*build, LLMKERN_CACHE_DIR=tmp_path / "another machine", **shared)
-    assert "ccache had 4 of 4 objects" in second.stderr
+    assert "ccache had 5 of 5 objects" in second.stderr
     run_llmkern("cache", "--prune", "--days", "0", LLMKERN_CACHE_DIR=tmp_path / "another machine")
     assert not list(tmp_path.glob("another machine/*/*/*"))
