@@ -10,7 +10,8 @@ import pytest
 from llmkern.build import source
 from llmkern.build.builder import Options
 from llmkern.build.builders import builder_for, root_of
-from llmkern.build.extension import snapshot
+from llmkern.build.extension import faults, snapshot
+from llmkern.build.extension.recipe import Recipe
 from llmkern.project.request import Request
 from llmkern.runtime.errors import RequestError
 from llmkern.toolchain import package_index, resources
@@ -178,3 +179,9 @@ def test_the_copy_leaves_out_earlier_builds_and_takes_the_rest_of_the_repository
     copy = snapshot.copy(inner, tmp_path / "copy")
     assert all((copy / name).exists() for name in ("../shared.h", "../.git/HEAD", "csrc/new.cu"))
     assert not any((copy / name).exists() for name in left)
+
+
+def test_only_a_package_that_cmake_requires_is_blamed_for_a_failure(sample):
+    recipe = Recipe.read(sample("cmake_ext"))
+    assert "needs NCCL" in faults.fix_for("CMake Error at x:\n  Could NOT find NCCL", recipe)
+    assert "NCCL" not in faults.fix_for("-- Could NOT find NCCL\nninja: stopped", recipe)

@@ -19,7 +19,8 @@ _UNSUPPLIED = re.compile(
 )
 _DIRECTIVE = re.compile(r"^\s*#\s*(if|endif|include\s*[<\"]([^>\"]+))", re.M)
 _LOST_HEADER = re.compile(r"error: (\S+): No such file or directory")
-_LOST_LIBRARY = re.compile(r"cannot find -l([^\s:]+)|Could NOT find (\w+)")
+# After `--`, CMake only remarks on something that is optional.
+_LOST_LIBRARY = re.compile(r"cannot find -l([^\s:]+)|(?<!-- )Could NOT find (\w+)")
 _LOST_MODULE = re.compile(r"No module named '(\w+)")
 _LOST_FEATURE = re.compile(r"requires \.target sm_\d+|not supported on \.target|Unknown CUDA arch")
 _ABSENT = "llmkern_absent"
