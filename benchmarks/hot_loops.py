@@ -23,9 +23,10 @@ THEIR_FA2 = (  # The second kernel is the one for a paged cache.
     r"flash_fwd(?P<paged>_splitkv)?_kernel<\w+<(?P<dim>\d+), {}.*bfloat16_t> >, (?(paged)|false, )"
     rf"{ANY}, false, false, {ANY}, true, false, false(?(paged), false)>"
 )
+NARROW = r"64, (64|(?<=<64, 64, )128), "  # At head size 64, it has no tile of 64 keys.
 KERNELS = {
     "FA2, 128 rows": (80, OUR_FA2.format("true"), THEIR_FA2.format("")),
-    "FA2, 64 rows": (80, OUR_FA2.format("false"), THEIR_FA2.format("64, 64, ")),
+    "FA2, 64 rows": (80, OUR_FA2.format("false"), THEIR_FA2.format(NARROW)),
     "FA3": (
         90,
         r"fa3::Config<llmkern::BFloat16, llmkern::BFloat16, (?P<dim>\d+), \d, false>",

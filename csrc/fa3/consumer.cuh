@@ -5,7 +5,8 @@
 // cores also have work while one tile ends and the next begins.
 //
 // Most steps are plain: no mask cuts their keys, their logits need only the scale, and their tile
-// goes on after them. These have a loop of their own, which tests for none of that.
+// goes on after them. These have a loop of their own, which tests for none of that. Each waits for
+// the next one's keys among its exponentials, where that costs no time.
 #pragma once
 
 #include <utility>
@@ -32,7 +33,7 @@ class Consumer {
 
   // What the output so far must be scaled by, once the tensor cores have let go of it.
   struct Rescaling {
-    bool needed = false;
+    int needed = false;  // ptxas would pack a bool into a byte, and unpack it in every step.
     float factors[2];
   };
 
@@ -104,6 +105,7 @@ class Consumer {
     if (count <= 0 || work.logits.need_rewriting) return;
     steps_.skip(count);
     steps_left_ -= count;
+    shared_.key_operands().wait_for(step_);
     const uint32_t end = step_ + count;
 #pragma unroll 1
     do {
@@ -122,7 +124,7 @@ class Consumer {
   __device__ __forceinline__ Rescaling step() {
     constexpr bool kAddValues = kStep != Step::kFirst;
     Scores scores;
-    shared_.key_operands().wait_for(step_);
+    if constexpr (kStep != Step::kPlain) shared_.key_operands().wait_for(step_);
     wait_for_turn();
     multiply_keys(scores, std::make_integer_sequence<int, Config::kHeadDim / 16>{});
     if constexpr (kAddValues) add_values();
@@ -141,12 +143,11 @@ class Consumer {
         });
     pin(scores.registers[0]);
 
-    if constexpr (kAddValues) {
-      // These values came long ago. But ptxas would put the wait for their product ahead of the
-      // exponentials, and it cannot move that past a loop.
-      shared_.value_operands().wait_for(step_ - 1);
-      await_output();
-    }
+    // ptxas would put the wait for the values' product ahead of the exponentials, but it cannot
+    // move that past a loop. So a general step waits once more for values that came long ago.
+    if constexpr (kStep == Step::kPlain) shared_.key_operands().wait_for(step_ + 1);
+    if constexpr (kStep == Step::kGeneral) shared_.value_operands().wait_for(step_ - 1);
+    if constexpr (kAddValues) await_output();
     pin(scores.registers[0]);
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) weights_[i] = scores.template operand<Weight>(0, i);

@@ -12,9 +12,9 @@ OTHER_SMS = "cu129-sm89", "cu129-sm100", "cu129-sm120"
 
 # For each MiFLOP of a warp, the fewest instructions and the lowest sum of stall counts among vLLM
 # 0.36.0's FA2 kernels for sm80 without options. benchmarks/hot_loops.py counts them.
-# The second table is for tiles of 64 rows, where vLLM has one with 64 keys.
+# The second table is for its smallest tiles of 64 rows.
 VLLM = {64: (1145, 3055), 96: (956, 2898), 128: (859, 2732), 192: (816, 2622), 256: (753, 2524)}
-VLLM_NARROW = {96: (1090, 3333), 128: (968, 2898), 192: (836, 2681), 256: (772, 2588)}
+NARROW = {64: (1226, 3522), 96: (1090, 3333), 128: (968, 2898), 192: (836, 2681), 256: (772, 2588)}
 
 # The same for the backward pass of the flash-attn 2 in torch 2.6.0, for sm90: the length of its
 # main loop over its products, in the shortest of its bf16 kernels, which has no mask or dropout.
@@ -53,10 +53,22 @@ def test_fa2s_plain_loop_is_no_longer_than_vllms(variant):
     pattern = r"Config<llmkern::(\w+), llmkern::\1, (?P<dim>\d+), (?P<wide>\w+)>.*NoExtras"
     for each in listings(kernels(variant, "fa2", pattern)):
         tile = re.search(pattern, each.kernel.name)
-        if bounds := (VLLM if tile["wide"] == "true" else VLLM_NARROW).get(int(tile["dim"])):
+        if bounds := (VLLM if tile["wide"] == "true" else NARROW).get(int(tile["dim"])):
             loop = each.main_loop
             assert loop.per_miflop(len(loop.path)) <= bounds[0] * leeway(variant), each.kernel.name
             assert loop.per_miflop(loop.stalls) <= bounds[1] * leeway(variant), each.kernel.name
+
+
+@on_variants("fa2", "cu129-sm80", full=["cu122-sm80"], sms=[80])
+def test_fa2_multiplies_while_each_tile_is_on_its_way(variant):
+    """ptxas may move products past a barrier, and then nothing hides the wait for a copy."""
+    for each in listings(
+        kernels(variant, "fa2", r"Config<llmkern::(\w+), llmkern::\1, .*NoExtras")
+    ):
+        loop = each.main_loop
+        barriers = [n for n, i in enumerate(loop.path) if i.opcode.startswith("BAR.SYNC")]
+        between = sum(i.kind == "tensor" for i in loop.path[barriers[0] : barriers[1]])
+        assert 0.4 < between / loop.kinds["tensor"] < 0.6, each.kernel.name
 
 
 @on_variants("fa2", "cu129-sm80")

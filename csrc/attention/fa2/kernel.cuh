@@ -25,29 +25,33 @@
 
 namespace llmkern::attention::fa2 {
 
+// Where a KV head's keys and values begin: in page 0, or else at the sequence's first.
+struct Heads {
+  char *keys, *values;
+  const int* pages;  // The sequence's row of the block table.
+};
+
 // What the main loop seldom needs. It is kept in shared memory, as registers are all taken.
 struct alignas(16) Work {
   Mask mask;
   Logits logits;
-  Span plain;                     // A step is plain if its first key is among these.
-  char *head_keys, *head_values;  // The KV head's in page 0, or else the sequence's first.
-  const int* pages;               // The sequence's row of the block table.
+  Span plain;  // A step is plain if its first key is among these. They end where a tile begins.
+  Heads heads;
 
   template <class Config, int kKeys = Config::kKeys>
   static __device__ __forceinline__ Work of(const Problem& problem, const QueryTile& tile) {
     const Mask mask = Mask::of(problem, tile, Config::kRows);
     const Logits logits = Logits::of(problem, tile);
     // A step also loads the next one's keys, each of which some row must see.
-    const int last = min(mask.seen_by_all.end, mask.seen.end - kKeys) - kKeys;
+    const int end = min(mask.seen_by_all.end, mask.seen.end - kKeys) / kKeys * kKeys;
     const bool any =
         !logits.need_rewriting && !problem.block_mask.data && WholeTiles<Config>::takes(problem);
     const Place first = problem.block_table ? Place{} : tile.sequence.first_key;
     return {mask,
             logits,
-            {mask.seen_by_all.begin, any ? last + 1 : 0},
-            problem.k.at(first.page, first.slot, tile.kv_head),
-            problem.v.at(first.page, first.slot, tile.kv_head),
-            problem.pages_of(tile.sequence)};
+            {mask.seen_by_all.begin, any ? end : 0},
+            {problem.k.at(first.page, first.slot, tile.kv_head),
+             problem.v.at(first.page, first.slot, tile.kv_head), problem.pages_of(tile.sequence)}};
   }
 };
 
@@ -199,29 +203,35 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kResidentBl
 
   const auto take_plain_steps = [&] {
     if (tile.key < work.plain.begin || tile.key >= work.plain.end) return;
-    const WholeTiles<Config> whole(problem, keys.tile);
+    WholeTiles<Config> whole(problem, keys.tile, tile.key);
     const auto own_keys = held_across(keys.tile), own_values = held_down(values.tile);
     const auto own_queries = Config::kQueriesInRegisters ? own_values : held_down(queries);
-    Place ahead = whole.locate(work.pages, tile.key);
-    char *next_keys, *next_values = whole.find(work.head_values, problem.v, ahead);
-    ahead = whole.locate(work.pages, tile.key + kKeys);
-    bool more;
+    const std::conditional_t<Config::kShortSteps, Heads, const Heads&> heads = work.heads;
+    whole.step(heads.pages);
+    char *next_keys, *next_values = whole.find(heads.values, problem.v);
+    whole.step(heads.pages);
+    const auto refill_keys = [&] {
+      values.await();
+      whole.load_async(0, next_keys, problem.k);
+    };
+    int left = work.plain.end - tile.key;
 #pragma unroll 1
     do {
+      left -= kKeys;
       keys.await();
       auto scores = multiply_queries(own_queries, own_keys, [&] {
         whole.load_async(Config::kValuesAt, next_values, problem.v);
-        next_keys = whole.find(work.head_keys, problem.k, ahead);
-        next_values = whole.find(work.head_values, problem.v, ahead);
-        tile.key += kKeys;
-        more = tile.key < work.plain.end;
+        next_keys = whole.find(heads.keys, problem.k);
+        next_values = whole.find(heads.values, problem.v);
+        if constexpr (Config::kLooksUpEarly) whole.step(heads.pages, left);
       });
-      values.await();
-      whole.load_async(0, next_keys, problem.k);
+      if constexpr (!Config::kShortSteps) refill_keys();
       softmax.template update<Config::kEarlyScores>(scores, rescale);
-      ahead = whole.locate(work.pages, tile.key + kKeys, more);
+      if constexpr (Config::kShortSteps) refill_keys();
+      if constexpr (!Config::kLooksUpEarly) whole.step(heads.pages, left);
       add_values<Element, Element>(output, scores, own_values);
-    } while (more);
+    } while (left);
+    tile.key = work.plain.end;
     place = locate(tile);
     tile.cut = mask.cuts<kKeys>(tile.key);
   };

@@ -17,31 +17,32 @@ struct Tile {
   int keys;
   int held_features;  // Of the queries, in registers. The rest are read again for every tile.
   int blocks;         // For each multiprocessor, which sets the budget of registers.
+  int early_scores;   // For Softmax::update in the plain loop, by `llmkern inspect`'s stall counts.
 };
 
 // Each holds as much of its queries as it can without spilling.
 inline constexpr Tile kTiles[] = {
-    {64, true, 4, 64, 64, 2},
-    {64, false, 4, 64, 64, 3},
-    {80, true, 4, 64, 32, 2},
-    {80, false, 4, 64, 80, 3},
-    {96, true, 4, 64, 0, 2},
-    {96, false, 4, 64, 96, 3},
-    {128, true, 4, 64, 0, 2},
-    {128, false, 4, 64, 96, 3},
+    {64, true, 4, 64, 64, 2, 8},
+    {64, false, 4, 64, 64, 3, 3},
+    {80, true, 4, 64, 32, 2, 4},
+    {80, false, 4, 64, 80, 3, 4},
+    {96, true, 4, 64, 0, 2, 4},
+    {96, false, 4, 64, 96, 3, 4},
+    {128, true, 4, 64, 0, 2, 3},
+    {128, false, 4, 64, 96, 3, 4},
     // From here a warp cannot hold 32 rows of output, so width has to come from more warps.
-    {192, true, 8, 64, 192, 1},
-    {192, false, 4, 64, 192, 2},
-    {256, true, 8, 64, 128, 1},
-    {256, false, 4, 32, 256, 2},
+    {192, true, 8, 64, 192, 1, 4},
+    {192, false, 4, 64, 192, 2, 4},
+    {256, true, 8, 64, 128, 1, 4},
+    {256, false, 4, 32, 256, 2, 4},
 };
 
 // Widening an FP8 cache takes registers too, which these tiles make room for.
 inline constexpr Tile kFp8Tiles[] = {
-    {128, true, 4, 32, 0, 2},
-    {128, false, 4, 64, 128, 2},
-    {256, true, 8, 64, 0, 1},
-    {256, false, 4, 32, 192, 2},
+    {128, true, 4, 32, 0, 2, 0},
+    {128, false, 4, 64, 128, 2, 0},
+    {256, true, 8, 64, 0, 1, 0},
+    {256, false, 4, 32, 192, 2, 0},
 };
 
 constexpr Tile tile_for(int head_dim, bool wide, bool fp8) {
@@ -74,10 +75,17 @@ struct Config {
   // Whether plain steps have their own loop. For the SMs that have FA4, ptxas would spill in it.
   static constexpr bool kPlainLoop = !kWidens && (LLMKERN_SM < 100 || LLMKERN_SM >= 120);
 
-  // In that loop, the values' copies start after a fifth of Q K^T, and so many of a row's weights
-  // are worked out beside its maximum. Both were chosen by `llmkern inspect`'s stall counts.
+  // In that loop, the values' copies start after a fifth of Q K^T.
   static constexpr int kCopyStep = (kHeadDim / 16 + 1) / 5;
-  static constexpr int kEarlyScores = kKeys == 64 ? 4 : LLMKERN_SM == 80 ? 5 : 3;
+  static constexpr int kEarlyScores =
+      LLMKERN_SM == 90 && kHeadDim == 128 && kWide ? 1 : kTile.early_scores;  // More would spill.
+
+  // Half as many keys leave half the time to read the block table, so that starts sooner.
+  static constexpr bool kLooksUpEarly = kKeys == 32;
+
+  // The smallest tile has registers to spare. ptxas would load all its keys into them and wait for
+  // the values before any product, so that wait comes after the maxima. Its Heads take the rest.
+  static constexpr bool kShortSteps = kHeadDim == 64 && !kWide;
 
   // Offsets in shared memory. Queries that move on to registers arrive where the values will.
   static constexpr int kKeyBytes = kKeys * kHeadDim * Element::kBytes;

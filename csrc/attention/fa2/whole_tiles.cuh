@@ -37,8 +37,8 @@ __device__ __forceinline__ HeldTile<kChunks> held_across(SharedTile<kChunks> til
   return HeldTile<kChunks>([&](int chunk) { return tile.across(0, chunk / 2); });
 }
 
-// These copies take the lanes as SharedTile::walk does. But strides have 32 bits, and only a row's
-// last panel is checked against the head size.
+// Steps through a sequence's tiles. Its copies take the lanes as SharedTile::walk does, but strides
+// have 32 bits, and only a row's last panel is checked against the head size.
 template <class Config>
 class WholeTiles {
   static constexpr int kChunks = Config::kHeadDim / 8;
@@ -53,11 +53,12 @@ class WholeTiles {
     return (tokens | pages) >> 32 == 0 && problem.head_dim >= 8 * kLastPanel;
   }
 
-  // `tile` is the first in shared memory.
-  __device__ __forceinline__ WholeTiles(const Problem& problem, SharedTile<kChunks> tile)
+  // `tile` is the first in shared memory. The first step leads to the tile at `key`.
+  __device__ __forceinline__ WholeTiles(const Problem& problem, SharedTile<kChunks> tile, int key)
       : problem_(problem),
-        key_(in_register(warp_index() * Config::kWarpKeys + lane_index() / 8)),
-        byte_(in_register(lane_index() % 8 * 16)),
+        key_(
+            in_register(key - Config::kKeys + warp_index() * Config::kWarpKeys + lane_index() / 8)),
+        feature_(in_register(lane_index() % 8 * 8)),
         target_([&](int chunk) {
           const int width = min(kChunks - chunk, 8);
           return tile.from(warp_index() * Config::kWarpKeys)
@@ -65,27 +66,28 @@ class WholeTiles {
         }) {
     if constexpr (kNarrow > 0) {
       rows_to_narrow_ = in_register(lane_index() / kNarrow - lane_index() / 8);
-      bytes_to_narrow_ = in_register(16 * (kLastPanel + lane_index() % kNarrow - lane_index() % 8));
+      features_to_narrow_ =
+          in_register(8 * (kLastPanel + lane_index() % kNarrow - lane_index() % 8));
     }
   }
 
-  // The lane's first row of the tile at `key`. Without a block table, the sequence is page 0. The
-  // table is read only if the tile `exists`.
-  __device__ __forceinline__ Place locate(const int* pages, int key, bool exists = true) const {
-    const int entry = problem_.page_size.quotient(key + key_);
-    return {problem_.block_table && exists ? __ldg(pages + entry) : 0,
-            key + key_ - entry * problem_.page_size.value};
+  // Moves on to the next tile, whose page is looked up only if it `exists`. Without a block table,
+  // the sequence is page 0.
+  __device__ __forceinline__ void step(const int* pages, bool exists = true) {
+    key_ += Config::kKeys;
+    const int entry = problem_.page_size.quotient(key_);
+    if (problem_.block_table && exists) place_.page = __ldg(pages + entry);
+    place_.slot = key_ - entry * problem_.page_size.value;
   }
 
-  // The lane's first bytes at `place`. `origin` is the KV head's row in page 0 of `source`.
-  __device__ __forceinline__ char* find(char* origin, const Rows& source, Place place) const {
-    return advance(advance(origin + byte_, place.slot, source.token_stride), place.page,
-                   source.batch_stride);
+  // The lane's first bytes of this tile. `origin` is the KV head's row in page 0 of `source`.
+  __device__ __forceinline__ char* find(char* origin, const Rows& source) const {
+    char* in_page = advance(advance(origin, feature_, 2), place_.slot, source.token_stride);
+    return advance(in_page, place_.page, source.batch_stride);
   }
 
   // Starts copying from what `find` gave to the tile that is `offset` bytes after the first.
   __device__ __forceinline__ void load_async(int offset, char* first, const Rows& source) const {
-    const uint32_t bytes = 2 * problem_.head_dim;
     const auto down = [&](int rows) {
       return rows ? advance(first, rows, source.token_stride) : first;
     };
@@ -95,15 +97,15 @@ class WholeTiles {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks - kNarrow; chunk += 8) {
         copy_async(target_.at(row, chunk) + offset, own + 16 * chunk,
-                   chunk < kLastPanel || byte_ + 16 * chunk < bytes);
+                   chunk < kLastPanel || feature_ + 8 * chunk < problem_.head_dim);
       }
     }
     if constexpr (kNarrow > 0) {
-      first = advance(first + bytes_to_narrow_, rows_to_narrow_, source.token_stride);
+      first = advance(advance(first, features_to_narrow_, 2), rows_to_narrow_, source.token_stride);
 #pragma unroll
       for (int row = 0; row < Config::kWarpKeys; row += kWarpSize / kNarrow) {
         copy_async(target_.at(row, kLastPanel) + offset, down(row),
-                   byte_ + bytes_to_narrow_ < bytes);
+                   feature_ + features_to_narrow_ < problem_.head_dim);
       }
     }
     commit_copies();
@@ -111,10 +113,11 @@ class WholeTiles {
 
  private:
   const Problem& problem_;
-  const int key_;        // Among a tile's.
-  const uint32_t byte_;  // In a row.
+  int key_;  // The lane's first in this tile, and where that is.
+  Place place_ = {};
+  const int feature_;  // The lane's first in a row.
   const HeldTile<kChunks> target_;
-  uint32_t rows_to_narrow_, bytes_to_narrow_;  // From there to the lane's chunk in a narrow panel.
+  int rows_to_narrow_, features_to_narrow_;  // From there to the lane's chunk in a narrow panel.
 };
 
 }  // namespace llmkern::attention::fa2

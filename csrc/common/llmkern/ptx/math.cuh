@@ -33,9 +33,13 @@ __device__ __forceinline__ float fast_tanh(float x) {
   return x;
 }
 
-// address + count * stride. Written as that, nvcc may widen both factors to 64 bits first.
+// address + count * stride, in one instruction. ptxas would split a mad.wide into two or three.
 __device__ __forceinline__ char* advance(char* address, uint32_t count, uint32_t stride) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;"
+      "mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high;"
+      "mov.b64 %0, {low, high}; }"
+      : "+l"(address)
+      : "r"(count), "r"(stride));
   return address;
 }
 

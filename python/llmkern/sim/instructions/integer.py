@@ -5,8 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from llmkern.sim.engine.steps import Action
+from llmkern.sim.engine.wave import Wave
 from llmkern.sim.formats import B32, INTEGERS, TYPES, Array, Type
 from llmkern.sim.instructions.operation import Operation, decodes
+from llmkern.sim.ptx.names import Register
+
+_CARRY = Register("CC.CF", 32)
 
 _RULES: dict[str, tuple[int, Callable[..., Array]]] = {
     "add": (2, np.add),
@@ -44,6 +48,26 @@ def multiply(op: Operation) -> Action:
     if op.name == "mul":
         return op.compute(product, result, kind, kind)
     return op.compute(lambda a, b, c: product(a, b) + c, result, kind, kind, result)
+
+
+@decodes("mad.lo.cc", "madc.lo", "madc.hi", on=("u32",))
+def multiply_with_carry(op: Operation) -> Action:
+    takes, shift = op.name.startswith("madc"), 32 * op.name.endswith("hi")
+    gives = not takes or op.flag("cc")
+    kind, (destination, *sources) = op.type(), op.unpack(4)
+    write, (a, b, c) = op.sink(destination, kind), (op.source(each, kind) for each in sources)
+    op.reads.update([_CARRY] * takes)
+    op.writes.update([_CARRY] * gives)
+
+    def run(wave: Wave) -> None:
+        total = (np.multiply(a(wave), b(wave), dtype=np.uint64) >> shift & 0xFFFFFFFF) + c(wave)
+        if takes:
+            total += wave.registers[_CARRY]
+        write(wave, total.astype(np.uint32))
+        if gives:
+            wave.write(_CARRY, (total >> 32).astype(np.uint32))
+
+    return run
 
 
 def _doubled(kind: Type) -> Type:
