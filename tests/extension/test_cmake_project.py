@@ -68,6 +68,7 @@ def test_an_index_and_an_image_take_it(wheel, tmp_path):
 def test_a_wheel_that_would_not_work_is_not_written(tmp_path, arguments, cause):
     failed = run_llmkern("build", PROJECT, *FOR, "--out", tmp_path, status=1, CMAKE_ARGS=arguments)
     assert cause in failed.stderr
+    assert ("Its build files know WITH_CUDA." in failed.stderr) == (not arguments)
     assert not list(tmp_path.iterdir())
 
 

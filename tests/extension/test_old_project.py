@@ -35,6 +35,10 @@ def test_its_wheel_is_tied_to_neither_this_processor_nor_libpython(built):
     assert not [name for name in library.report.needed if "python" in name]
 
 
+def test_makes_count_is_shown_as_progress(built):
+    assert "100/100 steps" in built[1]
+
+
 def test_its_image_imports_it_with_no_llmkern(built, engine):  # noqa: F811
     options = "--base", BASE, "--network", "host", "--json"
     image = json.loads(run_llmkern("image", "--wheel", built[0], *options).stdout)["image"]

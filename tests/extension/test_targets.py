@@ -118,4 +118,5 @@ def test_quirks_follow_from_the_build_files_and_the_name():
         [],
     )
     assert "-DGGML_CUDA=ON" in told("llama-cpp-python", "")[1]
+    assert told("natten", "NATTEN_CUDA_ARCH") == ({"NATTEN_CUDA_ARCH": "8.0;9.0"}, [])
     assert told("odd", "") == ({}, [])

@@ -65,6 +65,24 @@ def test_a_header_that_newly_comes_first_is_used(sample):
     assert "csrc/cuda_fp16.h:1:2: error: #error the new header" in build(project, status=1).stderr
 
 
+def test_flags_in_nvccs_variables_are_not_hidden_by_ccache(sample):
+    build(project := sample("torch_ext"))
+    failed = build(project, "-e", "NVCC_APPEND_FLAGS=-include 'not there.h'", status=1)
+    assert "not there.h: No such file" in failed.stderr
+
+
+def test_jobs_that_the_files_leave_free_compile_their_targets_side_by_side(sample, tmp_path):
+    project = sample("torch_ext")
+    (spy := tmp_path / "spy").write_text(
+        f'#!/bin/sh\necho "$NVCC_APPEND_FLAGS" >> "{tmp_path}/flags"\nexec "$@"\n'
+    )
+    spy.chmod(0o755)
+    edit(project / "csrc/scale.cu", "scale", f"scale_{os.urandom(4).hex()}")
+    build(project, "-j5", "-e", f"CCACHE_PREFIX={spy}", arch="sm80,sm86")
+    assert set((tmp_path / "flags").read_text().split()) == {"--threads=2"}  # It has two .cu files.
+    assert "ccache had 3 of 3 objects" in build(project, "-j1", arch="sm80,sm86").stderr
+
+
 def test_a_killed_compiler_is_retried_with_fewer_jobs(sample, tmp_path):
     project = sample("torch_ext")
     (killer := tmp_path / "killer").write_text(

@@ -28,9 +28,12 @@ def requested(option: str | int | None) -> int | None:
 
 def fitting(gb_per_job: float) -> int:
     """One for each core, unless the host's or the container's memory holds fewer."""
+    return min(len(os.sched_getaffinity(0)), in_memory(gb_per_job))
+
+
+def in_memory(gb_per_job: float) -> int:
     limits = cgroup_limits(Path("/proc/self/cgroup").read_text(), _CGROUPS)
-    memory = min([psutil.virtual_memory().available, *limits])
-    return max(1, min(len(os.sched_getaffinity(0)), int(memory / (gb_per_job * 2**30))))
+    return max(1, int(min([psutil.virtual_memory().available, *limits]) / (gb_per_job * 2**30)))
 
 
 def run_with_retries(run: Callable[[int], str], count: int, log: Log) -> str:

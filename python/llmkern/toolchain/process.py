@@ -14,7 +14,7 @@ from llmkern.toolchain import cache
 from llmkern.toolchain.diagnostics import excerpt
 from llmkern.toolchain.display import Advance
 
-_PROGRESS = re.compile(r"\[(\d+)/(\d+)\]")
+_PROGRESS = re.compile(r"\[ *(\d+)(?:/(\d+)|%)\]")  # As ninja and as make count.
 
 
 class ToolFailure(BuildError):
@@ -38,7 +38,7 @@ class Log:
         advance: Advance | None = None,
         fix: str = "",
     ) -> str:
-        """Run `command` and return its output. Its lines that open with `[3/20]` are progress."""
+        """Run `command` and return its output, less lines of progress like `[3/20]` or `[15%]`."""
         words = [str(word) for word in command]
         lines = []
         with (
@@ -61,7 +61,7 @@ class Log:
                     if not (step := _PROGRESS.match(line)):
                         lines.append(line)
                     elif advance:
-                        advance(int(step[1]), int(step[2]))
+                        advance(int(step[1]), int(step[2] or 100))
             except BaseException:
                 process.terminate()
                 process.wait()

@@ -31,7 +31,7 @@ class Backend:
     options: Options
     log: Log
     python: Path  # At first the bare one, and after `prepare` that of the build's environment.
-    file_count: int = 0  # To be compiled, if that is known.
+    sources: Sequence[str] = ()  # To be compiled, if that is known.
 
     def prepare(self) -> None:
         """Install the build's requirements, and refuse what could not be built."""
@@ -68,20 +68,26 @@ class Backend:
             faults.check_sources(extension, self.recipe, self.space, env.get("CPATH", ""))
         for extension in {(*e.libraries, *e.library_dirs): e for e in stated}.values():
             faults.check_libraries(extension, self.recipe, self.space, env)
-        self.file_count = sum(len(extension.sources) for extension in stated)
+        self.sources = [source for extension in stated for source in extension.sources]
 
     def build_wheel(self, out: Path) -> Path:
         memory = max([_MEMORY_GB, *(quirk.memory_gb for quirk in self.quirks)])
-        count = jobs.requested(self.options.jobs) or jobs.fitting(memory)
-        return out / jobs.run_with_retries(lambda n: self._compile(out, n), count, self.log)
+        asked = jobs.requested(self.options.jobs)
+        count, room = asked or jobs.fitting(memory), asked or jobs.in_memory(memory)
+        return out / jobs.run_with_retries(
+            lambda n: self._compile(out, n, room if n == count else n), count, self.log
+        )
 
-    def _compile(self, out: Path, job_count: int) -> str:
+    def _compile(self, out: Path, job_count: int, room: int) -> str:
+        """`room` is for compilers at once. What the files leave of it goes to their targets."""
         env = self._variables() | dict.fromkeys(_JOB_VARIABLES, str(job_count))
-        total = self.file_count
+        files = min(job_count, sum(name.endswith(".cu") for name in self.sources) or job_count)
+        env["LLMKERN_NVCC_THREADS"] = str(min(job_count, max(1, room // files)))
+        total = len(self.sources)
         with display.progress(
             f"Compiling {self.space.build.id}", "files" if total else "steps"
         ) as advance:
-            # Without setup.py's list of files, ninja's own count is the best that there is.
+            # Without setup.py's list of files, the build tool's own count is the best that there is.
             counting = journal.watching(self.space.journal, lambda n: advance(min(n, total), total))
             with counting if total else nullcontext():
                 hooks = self._hooks(f"Building {self.recipe}", env, None if total else advance)

@@ -127,7 +127,8 @@ class ExtensionBuilder:
             supplied = self.options.variables.get("LIBRARY_PATH", "").split(os.pathsep)
             search = [Path(place) for place in supplied if place]
             patchelf = backend.python.with_name("patchelf")
-            wheel = finish(wheel, build, Repairer(build, space.toolchain, patchelf, search))
+            repairer = Repairer(build, space.toolchain, patchelf, search)
+            wheel = finish(wheel, self.recipe, build, repairer)
             steps = journal.read(space.journal)
             if not any(step.tool == "nvcc" for step in steps):
                 raise BuildError(

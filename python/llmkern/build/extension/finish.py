@@ -14,6 +14,7 @@ from llmkern.audit.manylinux import oldest_tag
 from llmkern.build import notices
 from llmkern.build.extension import verify
 from llmkern.build.extension.planning import Build
+from llmkern.build.extension.recipe import Recipe
 from llmkern.build.extension.repair import NvidiaWheel, Repairer
 from llmkern.build.repack import dist_info, repack
 from llmkern.project.identifier import labelled
@@ -21,13 +22,13 @@ from llmkern.project.identifier import labelled
 _ANY_TORCH = re.compile(r"\nRequires-Dist: *torch *(?![\w.-])[^;\n]*$", re.I | re.M)
 
 
-def finish(wheel: Path, build: Build, repairer: Repairer) -> Path:
+def finish(wheel: Path, recipe: Recipe, build: Build, repairer: Repairer) -> Path:
     """Return the wheel that takes the place of `wheel`."""
     name, version, _, _ = parse_wheel_filename(wheel.name)
     project, info = name.replace("-", "_"), dist_info(wheel)
     with unpacked(wheel) as contents:
         root, files = contents.root, list(filter(elf.is_library, contents.files))
-        verify.has_gpu_code(files, build, name)
+        verify.has_gpu_code(files, build, recipe)
         libraries = repairer.repair(root, files, project)
         if build.torch:
             verify.has_torchs_symbols(files, build.torch, name)

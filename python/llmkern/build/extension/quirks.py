@@ -27,16 +27,19 @@ class Quirk:
 
 def applying(name: str, build_files: str, targets: Sequence[Target]) -> Iterator[Quirk]:
     """The quirks of the project `name`, whose build files hold that text, with blanks filled in."""
-    sms = ";".join(str(target.sm) for target in targets)
+    gpus = {
+        "sms": ";".join(str(target.sm) for target in targets),
+        "capabilities": ";".join(str(target.sm / 10) for target in targets),
+    }
     for row in read_toml(Path(__file__).with_name("quirks.toml"))["quirk"]:
         quirk = Quirk(**row)
         found = sorted(set(re.findall(quirk.when or "^", build_files)))
         if found and re.fullmatch(quirk.project, name):
             variables = {
-                variable.format(match=match): value.format(sms=sms)
+                variable.format(match=match): value.format(**gpus)
                 for match in found
                 for variable, value in quirk.variables.items()
             }
             requires = {need.format(match=match) for match in found for need in quirk.requires}
-            cmake = [argument.format(sms=sms) for argument in quirk.cmake]
+            cmake = [argument.format(**gpus) for argument in quirk.cmake]
             yield replace(quirk, variables=variables, cmake=cmake, requires=sorted(requires))

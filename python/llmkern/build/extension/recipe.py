@@ -23,6 +23,11 @@ _INCLUDES_TORCH = r'#\s*include\s*[<"](torch|ATen|c10)/'
 _SUFFIXES = ".cu", ".cuh", ".cc", ".cpp", ".cxx", ".h", ".hpp"
 _USES_TORCH = re.compile(r"^\s*(import|from) torch\b|(?i:find_package)\(\s*Torch\b", re.M)
 _NAME = re.compile(r"""(?:^\s*|setup\()(?:name|PACKAGE_NAME)\s*=\s*["']([\w.-]+)["']""", re.M)
+# A variable that is read, or an option of CMake, that is about CUDA and holds no place or list.
+_SWITCH = re.compile(
+    r"""(?:(?:environ\[|environ\.get\(|getenv\()\s*["']|(?i:option)\s*\(\s*)"""
+    r"(?!\w*(?:HOME|PATH|ROOT|DIR|ARCH|FLAGS))(\w*(?:CUDA|GPU)\w*)"
+)
 _REPOSITORY = re.compile(r"https://git(?:hub|lab)\.com/[\w.-]+/[\w.-]+")
 
 
@@ -108,6 +113,10 @@ class Recipe:
     @property
     def uses_setuptools(self) -> bool:
         return self.backend.startswith("setuptools.")
+
+    @property
+    def cuda_switches(self) -> list[str]:
+        return sorted(set(_SWITCH.findall(self.build_files)))
 
     @property
     def fix_for_lost_sources(self) -> str:

@@ -9,17 +9,20 @@ from llmkern.audit.library import inspect_library
 from llmkern.audit.linkage import readable
 from llmkern.audit.linker import missing_from_torch
 from llmkern.build.extension.planning import Build
-from llmkern.build.extension.recipe import on_torch
+from llmkern.build.extension.recipe import Recipe, on_torch
 from llmkern.build.extension.torches import Torch
 from llmkern.runtime.errors import BuildError, RequestError
 
 
-def has_gpu_code(libraries: Sequence[Path], build: Build, project: str) -> None:
+def has_gpu_code(libraries: Sequence[Path], build: Build, project: Recipe) -> None:
     units = [unit for file in libraries for unit in inspect_library(file).units if unit.kernels]
     if not units:
+        switches = ", ".join(project.cuda_switches)
         raise BuildError(
             f"{project} left its CUDA out: its wheel has no GPU code, and was not written.",
-            fix="Its instructions should name a setting that turns CUDA on. Pass that with "
+            fix=f"Its build files know {switches}. "
+            * bool(switches)
+            + "Its instructions should name a setting that turns CUDA on. Pass that with "
             "`--env NAME=VALUE`, or for CMake with `--env CMAKE_ARGS=-DNAME=ON`.",
             code="no-gpu-code",
         )

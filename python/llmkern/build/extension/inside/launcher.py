@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -37,7 +38,7 @@ _AS_TYPED = {
     "-V",
     "--version",
 }
-# The host compiler is ours. nvcc's threads would each take a job's memory.
+# The host compiler is ours, and so is the number of nvcc's threads: each takes a job's memory.
 _OVERRULED = re.compile(r"(?:-ccbin|--compiler-bindir|--threads|-t)(=.*|(?<=-t)\d+)?")
 # One spelling for every torch, and never -MMD, which would hide system headers from ccache.
 _RESPELT = {
@@ -104,6 +105,11 @@ def _one_job(folder: Path) -> Iterator[None]:
 
 
 def main(settings: dict[str, Any], tool: str, arguments: list[str]) -> int:
+    if tool == "nvcc":
+        # ccache ignores these variables, so they may hold only what leaves the object as it is.
+        before, after = (os.environ.pop(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
+        arguments = [*shlex.split(before), *arguments, *shlex.split(after)]
+        os.environ["NVCC_APPEND_FLAGS"] = f"--threads={os.environ.get('LLMKERN_NVCC_THREADS', 1)}"
     arguments, reports = substituted(tool, arguments, settings["substitutions"])
     if tool == "nvcc":
         arguments, own_target = for_nvcc(arguments, settings["targets"], settings["tools"]["g++"])
