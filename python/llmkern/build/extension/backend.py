@@ -87,7 +87,7 @@ class Backend:
         with display.progress(
             f"Compiling {self.space.build.id}", "files" if total else "steps"
         ) as advance:
-            # Without setup.py's list of files, the build tool's own count is the best that there is.
+            # Without setup.py's list of files, ninja's or make's count is the best there is.
             counting = journal.watching(self.space.journal, lambda n: advance(min(n, total), total))
             with counting if total else nullcontext():
                 hooks = self._hooks(f"Building {self.recipe}", env, None if total else advance)
