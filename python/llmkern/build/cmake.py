@@ -58,7 +58,7 @@ def compile_variants(
         tracker = Tracker(folder, project, toolchain, watch)
         (stats_log := folder / "ccache.log").touch()
         env = toolchain.environment() | {"CCACHE_STATSLOG": str(stats_log)}
-        log.run("Configuring", _configure(project, toolchain, folder), cwd=folder, env=env)
+        log.run("Configuring", configure_command(project, toolchain, folder), cwd=folder, env=env)
         tracker.before_compiling()
 
         def run_ninja(count: int) -> str:
@@ -84,7 +84,7 @@ def _has_own_cmake_file(project: Project) -> bool:
     return file.is_file() and b"llmkern" in file.read_bytes().lower()
 
 
-def _configure(project: Project, toolchain: Toolchain, folder: Path) -> list[str | Path]:
+def configure_command(project: Project, toolchain: Toolchain, folder: Path) -> list[str | Path]:
     launcher = f"/bin/sh;{MODULE_FOLDER / 'launch.sh'};{toolchain.ccache}"
     is_cross = is_cross_built(toolchain.platform)
     settings = {

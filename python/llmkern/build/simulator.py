@@ -111,7 +111,8 @@ def _compile_with_lines(
     with tempfile.TemporaryDirectory(prefix="llmkern-", dir=builds) as temporary, open_log() as log:
         folder, env = Path(temporary), toolchain.environment()
         workspace.lay_out(folder, project, [replace(variant, kernels=(kernel,))], toolchain, None)
-        log.run("Configuring", cmake._configure(project, toolchain, folder), cwd=folder, env=env)
+        configure = cmake.configure_command(project, toolchain, folder)
+        log.run("Configuring", configure, cwd=folder, env=env)
         steps = json.loads((folder / "compile_commands.json").read_bytes())
         command = [step["command"] for step in steps if step["file"].endswith(".cu")][number]
         command = re.sub(r"code=\[sm_\w+,(\w+)\]", r"code=\1", command.rpartition(" -o ")[0])
