@@ -44,7 +44,7 @@ KERNELS = {
 REDUNDANT = {
     r"fence\.mbarrier_init": "With no cluster, the block's barrier publishes the mbarriers.",
     r"wgmma\.fence.*kAddValues": "No register is touched between the scores' fence and this one.",
-    r"try_wait.*\| shared_\.value\w*\(\)\.wait_for\(step_ - 1\); \| [^|]*step<": (
+    r"try_wait.*kGeneral\) shared_\.value_operands\(\)\.wait_for": (
         "The second wait for the same phase, which is there to steer ptxas."
     ),
     r"^fa3-fp8.*try_wait.*add_values": (
