@@ -122,8 +122,8 @@ struct Sm90Gemm {
     roles.is_leader = threadIdx.x == kConsumerThreads;
     roles.num_consumers = kTileThreads;
     roles.transaction_bytes = Mainloop::TmaTransactionBytes;
-    const Pipeline pipeline(shared_object<typename Mainloop::PipelineStorage>(shared + kPipelineAt),
-                            roles, Cluster{});
+    auto& barriers = shared_object<typename Mainloop::PipelineStorage>(shared + kPipelineAt);
+    const Pipeline pipeline(barriers, roles, Cluster{});
     if constexpr (kClusterSize > 1) {
       cute::cluster_sync();
     } else {
@@ -133,7 +133,8 @@ struct Sm90Gemm {
 
     if (warp < 0) {
       if constexpr (!kSwapped) grow_registers<232>();
-      consume(params, pipeline, terms);
+      // Made anew, without initialising the barriers: ptxas 12.4 and 12.6 would spill the first.
+      consume(params, Pipeline(barriers, roles, Cluster{}, cute::false_type{}), terms);
     } else {
       if constexpr (!kSwapped) shrink_registers<40>();
       warp == 0 ? load_operands(params, pipeline) : load_terms(params, terms);
